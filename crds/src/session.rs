@@ -288,13 +288,16 @@ pub struct SessionPod {
     /// Its UID. No other pod is ever granted the node for this session.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<String>,
-    /// Counts from 1. A pod is made again if its node needs another capability or profiler.
+    /// Counts from 1. A pod is made again if its node needs another capability or profiler, or its image a shell.
     pub attempt: u32,
     /// The privilege that it was given: Open, Perfmon or SysAdmin.
     pub access: Access,
     /// The image that its profiler comes from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_image: Option<String>,
+    /// Whether it gets a /bin/sh that runs nothing. Nsight Systems needs one, and the image has none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stand_in_shell: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use gpuprof_crds::{Grant, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_gate::{Request, Stage};
+use gpuprof_gate::{Request, Stage, TRACE_STOP_GRACE_SECONDS};
 use gpuprof_pause::keeper::{Answer, Claim, END_ALLOWANCE};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -186,8 +186,13 @@ impl Run {
         if gate.status.stage != Stage::Profiling {
             return Ok(None);
         }
+        let allowance = if self.grant.trace_only {
+            END_ALLOWANCE + Duration::from_secs(TRACE_STOP_GRACE_SECONDS)
+        } else {
+            END_ALLOWANCE
+        };
         // The runner keeps the limit itself. This is for one that does not.
-        let overdue = Instant::now() + limit + END_ALLOWANCE;
+        let overdue = Instant::now() + limit + allowance;
         let cause = tokio::select! {
             moved = gate.next() => return moved.map(|()| None),
             cause = self.must_stop() => cause,
@@ -195,7 +200,7 @@ impl Run {
         };
         let stopped = async {
             gate.send(&Request::Stop).await?;
-            gate.advance(END_ALLOWANCE).await
+            gate.advance(allowance).await
         };
         match stopped.await {
             Ok(()) => Ok(Some(cause)),

@@ -16,11 +16,12 @@ mod user;
 mod workspace;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use gpuprof_gate::{NO_SHELL_EXIT_CODE, SHELL};
 
 use crate::workspace::Workspace;
 
@@ -52,6 +53,8 @@ enum Command {
     StageTool,
     /// Copy this image's Nsight Systems into the volume.
     StageNsys,
+    /// Fail if this image has no shell.
+    CheckShell,
     /// Write down who this container runs as.
     NoteUser,
     /// Become that user, keeping one capability, and run a command.
@@ -85,6 +88,8 @@ fn run(cli: Cli) -> Result<()> {
         }
         Command::StageTool => workspace.stage_tool(),
         Command::StageNsys => workspace.stage_nsys(),
+        Command::CheckShell if Path::new(SHELL).exists() => Ok(()),
+        Command::CheckShell => std::process::exit(NO_SHELL_EXIT_CODE.into()),
         Command::NoteUser => user::note(&workspace),
         Command::BecomeUser {
             capability,
@@ -99,6 +104,11 @@ fn run(cli: Cli) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    // Mounted as the shell of an image that has none, it answers as `system` does with no shell.
+    let name: PathBuf = std::env::args_os().next().unwrap_or_default().into();
+    if name.ends_with("sh") {
+        return ExitCode::from(127);
+    }
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_gate::{
-    FileKind, LoadEnd, Outcome, Plan, Request, STOP_GRACE_SECONDS, Stage, Status, Stopped, VERSION,
+    FileKind, LoadEnd, Outcome, Plan, Request, STOP_GRACE_SECONDS, Stage, Status, Stopped,
+    TRACE_STOP_GRACE_SECONDS, VERSION,
 };
 use rustix::process::Signal;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -242,9 +243,13 @@ impl Session {
             (_, None) => profiler.signal(Signal::TERM),
         }
         self.stopped = self.stopped.or(why);
-        let grace = why.map_or(INTENDED_STOP_GRACE, |_| {
-            Duration::from_secs(STOP_GRACE_SECONDS)
-        });
+        let grace = match (why, &self.plan.nsys) {
+            (None, _) => INTENDED_STOP_GRACE,
+            (_, Some(nsys)) if !nsys.needs_counters() => {
+                Duration::from_secs(TRACE_STOP_GRACE_SECONDS)
+            }
+            _ => Duration::from_secs(STOP_GRACE_SECONDS),
+        };
         self.kill_at = self
             .kill_at
             .into_iter()

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_gate::{FileKind, Outcome, Plan};
+use gpuprof_gate::{FileKind, Outcome, Plan, SHELL};
 use gpuprof_nsight::{Nsys, NsysError, NsysOptions, Summary};
 
 use crate::prepare::{Prepared, Tool};
@@ -17,12 +17,10 @@ pub fn prepare(
     location: &Path,
     program: &[OsString],
 ) -> Result<Prepared, Finding> {
-    // nsys runs commands of its own through it. The program's arguments never pass that way.
-    if !Path::new("/bin/sh").exists() {
-        let summary = "Nsight Systems cannot start without /bin/sh, and the image has none.";
-        return Err(Finding::new(Code::TOOL_NOT_FOUND, summary).with_fix(
-            "Use a variant of the image that has a shell, or profile with ncu, which needs none.",
-        ));
+    if !Path::new(SHELL).exists() {
+        let summary = "Nsight Systems cannot start without /bin/sh, and a volume hides it.";
+        return Err(Finding::new(Code::TOOL_NOT_FOUND, summary)
+            .with_fix("Mount no volume over /bin, or profile with ncu, which needs no shell."));
     }
     let prepare = || {
         let (nsys, tmp) = (Nsys::find(Some(location))?, workspace.tmp());

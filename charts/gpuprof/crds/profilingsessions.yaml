@@ -679,7 +679,7 @@ spec:
                   attempt:
                     description: >-
                       Counts from 1. A pod is made again if its node needs another capability or
-                      profiler.
+                      profiler, or its image a shell.
                     format: uint32
                     minimum: 0.0
                     type: integer
@@ -687,6 +687,11 @@ spec:
                     description: The pod's name. Absent while it is being made again.
                     nullable: true
                     type: string
+                  standInShell:
+                    description: >-
+                      Whether it gets a /bin/sh that runs nothing. Nsight Systems needs one, and the
+                      image has none.
+                    type: boolean
                   toolImage:
                     description: The image that its profiler comes from.
                     nullable: true

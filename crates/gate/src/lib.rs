@@ -27,6 +27,12 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
 pub const MAX_LOG_BYTES: u64 = 8 << 20;
 /// A profiler that is told to stop gets this long to write what it has.
 pub const STOP_GRACE_SECONDS: u64 = 5;
+/// The same for a trace. It keeps no collector away, and a killed nsys leaves no report.
+pub const TRACE_STOP_GRACE_SECONDS: u64 = 60;
+/// How the runner's `check-shell` exits in an image that has no [`SHELL`].
+pub const NO_SHELL_EXIT_CODE: u8 = 3;
+/// nsys runs checks of its own through it, and goes on if they fail, but not if it is absent.
+pub const SHELL: &str = "/bin/sh";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -274,10 +274,13 @@ pub fn events(before: &ProfilingSessionStatus, after: &ProfilingSessionStatus) -
         .as_ref()
         .filter(|pod| pod.uid.is_none() && before.pod != after.pod)
     {
-        let note = format!(
-            "The node needs another capability or profiler, so the pod is made again (attempt {}).",
-            pod.attempt
-        );
+        let had_shell = before.pod.as_ref().is_some_and(|pod| pod.stand_in_shell);
+        let why = if pod.stand_in_shell && !had_shell {
+            "Nsight Systems needs a /bin/sh that the image lacks"
+        } else {
+            "The node needs another capability or profiler"
+        };
+        let note = format!("{why}, so the pod is made again (attempt {}).", pod.attempt);
         events.push(event(EventType::Normal, "PodReplaced", &note));
     }
     for paused in after.paused.iter().skip(before.paused.len()) {

@@ -170,17 +170,20 @@ impl Decision<'_> {
             .as_ref()
             .filter(|node| !node.spec.stale)
             .and_then(|node| node.status.as_ref());
-        if let Some(node) = node {
-            let needed = fit::for_node(spec, node, self.config.catalogue(spec), &recorded)?;
-            if needed != recorded && recorded.attempt < MAX_ATTEMPTS {
-                self.status.pod = Some(SessionPod {
-                    name: None,
-                    uid: None,
-                    attempt: recorded.attempt + 1,
-                    ..needed
-                });
-                return Ok(None);
-            }
+        let needed = match node {
+            Some(node) => fit::for_node(spec, node, self.config.catalogue(spec), &recorded)?,
+            None => recorded.clone(),
+        };
+        let lacks_shell = !recorded.stand_in_shell && startup::lacks_shell(pod);
+        if lacks_shell || needed != recorded && recorded.attempt < MAX_ATTEMPTS {
+            self.status.pod = Some(SessionPod {
+                name: None,
+                uid: None,
+                attempt: recorded.attempt + 1,
+                stand_in_shell: recorded.stand_in_shell || lacks_shell,
+                ..needed
+            });
+            return Ok(None);
         }
         let container = match &self.status.copy {
             Some(copy) => copy.container.clone(),

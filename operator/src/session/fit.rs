@@ -152,6 +152,7 @@ pub fn expected(
         attempt: 1,
         access: Access::Open,
         tool_image: tool_image(spec, None, catalogue)?,
+        stand_in_shell: false,
     };
     let mut votes: BTreeMap<(Access, Option<String>), usize> = BTreeMap::new();
     for pod in eligible

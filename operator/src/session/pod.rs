@@ -153,6 +153,9 @@ pub fn build(
     place(spec, pin)?;
     wrap(&mut spec["containers"][index], &session.spec, wanted)?;
     super::timeline::adapt(&mut spec["containers"][index], &session.spec)?;
+    if session.spec.nsys.is_some() {
+        super::timeline::provide_shell(spec, index, wanted.stand_in_shell)?;
+    }
     if let (Some(true), Some(capability)) = (session.spec.start_as_root, wanted.access.capability())
     {
         privilege::start_as_root(spec, index, capability)?;
@@ -253,6 +256,18 @@ fn staging_containers(
         .as_ref()
         .map(|image| stage(TOOL_CONTAINER, image, [RUNNER, "--dir", MOUNT, verb]));
     [runner].into_iter().chain(tool).collect()
+}
+
+/// An init container like the first, which runs one of the runner's verbs in the program's image.
+pub fn in_programs_image(spec: &Value, main: usize, name: &str, verb: &str) -> Value {
+    let mut container = spec["initContainers"][0].clone();
+    container["name"] = json!(name);
+    container["command"] = json!([RUNNER, "--dir", MOUNT, verb]);
+    container["args"].take();
+    for field in ["image", "imagePullPolicy"] {
+        container[field] = spec["containers"][main][field].clone();
+    }
+    container
 }
 
 /// Puts the runner in the program's place.

@@ -6,7 +6,7 @@
 use gpuprof_diagnosis::Finding;
 use serde_json::{Value, json};
 
-use super::pod::{MOUNT, RUNNER, list, object};
+use super::pod::{MOUNT, RUNNER, in_programs_image, list, object};
 
 /// `spec` is a finished pod's: its first init container installs the runner, which `main` starts.
 pub fn start_as_root(spec: &mut Value, main: usize, capability: &str) -> Result<(), Finding> {
@@ -18,13 +18,8 @@ pub fn start_as_root(spec: &mut Value, main: usize, capability: &str) -> Result<
         return Ok(());
     }
 
-    let mut witness = spec["initContainers"][0].clone();
-    witness["name"] = json!("gpuprof-user");
-    witness["command"] = json!([RUNNER, "--dir", MOUNT, "note-user"]);
-    witness["args"].take();
-    for field in ["image", "imagePullPolicy", "envFrom"] {
-        witness[field] = container[field].clone();
-    }
+    let mut witness = in_programs_image(spec, main, "gpuprof-user", "note-user");
+    witness["envFrom"] = container["envFrom"].clone();
     for field in ["runAsUser", "runAsGroup", "runAsNonRoot"] {
         witness["securityContext"][field] = container["securityContext"][field].clone();
     }

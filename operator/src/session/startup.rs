@@ -1,10 +1,11 @@
 //! Why a session's pod is not running yet, or no longer. No I/O.
 
 use gpuprof_diagnosis::{Code, Finding};
-
+use gpuprof_gate::NO_SHELL_EXIT_CODE;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
 use super::pod::TOOL_CONTAINER;
+use super::timeline::SHELL_CONTAINER;
 
 /// How registries say that asking again will not help.
 const HOPELESS_PULLS: [&str; 5] = [
@@ -68,6 +69,11 @@ pub fn is_running(pod: &Pod, container: &str) -> bool {
                 .as_ref()
                 .is_some_and(|state| state.running.is_some())
     })
+}
+
+/// Whether the pod's check has found no shell in the program's image.
+pub fn lacks_shell(pod: &Pod) -> bool {
+    exit_code(pod, SHELL_CONTAINER) == Some(NO_SHELL_EXIT_CODE.into())
 }
 
 /// What keeps a scheduled pod's container from running. Nothing, while all goes as it should.
@@ -160,12 +166,12 @@ fn last_words(pod: &Pod, container: &str) -> Option<String> {
 }
 
 fn has_failed(pod: &Pod, container: &str) -> bool {
-    let ended = statuses(pod)
-        .filter(|status| status.name == container)
-        .flat_map(|status| &status.state);
-    ended
-        .flat_map(|state| &state.terminated)
-        .any(|ended| ended.exit_code != 0)
+    exit_code(pod, container).is_some_and(|code| code != 0)
+}
+
+fn exit_code(pod: &Pod, container: &str) -> Option<i32> {
+    let status = statuses(pod).find(|status| status.name == container)?;
+    Some(status.state.as_ref()?.terminated.as_ref()?.exit_code)
 }
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {

@@ -49,6 +49,7 @@ pub fn first_pod() -> SessionPod {
         attempt: 1,
         access: Access::Perfmon,
         tool_image: Some("new".into()),
+        stand_in_shell: false,
     }
 }
 

@@ -2,8 +2,30 @@
 
 use gpuprof_crds::ProfilingSessionSpec;
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_gate::VOLUME;
+use gpuprof_gate::{SHELL, VOLUME};
 use serde_json::{Value, json};
+
+use super::pod::{in_programs_image, list};
+
+pub const SHELL_CONTAINER: &str = "gpuprof-shell";
+
+/// A mount would hide a real shell, so the first pod only looks. If it finds none, the next gets the runner as one.
+pub fn provide_shell(spec: &mut Value, main: usize, stand_in: bool) -> Result<(), Finding> {
+    let mounts = list(&mut spec["containers"][main], &["volumeMounts"])?;
+    let may_hold_shell = |mount: &Value| {
+        let path = mount["mountPath"].as_str().unwrap_or_default();
+        ["/bin", "/usr/bin", SHELL].contains(&path.trim_end_matches('/'))
+    };
+    if stand_in {
+        mounts.push(
+            json!({"name": VOLUME, "mountPath": SHELL, "subPath": "runner", "readOnly": true}),
+        );
+    } else if !mounts.iter().any(may_hold_shell) {
+        let check = in_programs_image(spec, main, SHELL_CONTAINER, "check-shell");
+        list(spec, &["initContainers"])?.insert(1, check);
+    }
+    Ok(())
+}
 
 /// Checks `spec.nsys`, and gives the profiled container a `/tmp`: nsys writes there whatever `TMPDIR` says.
 pub fn adapt(container: &mut Value, spec: &ProfilingSessionSpec) -> Result<(), Finding> {

@@ -1,6 +1,6 @@
 //! Sessions under the real Nsight Systems. Their kernels are simulated.
 
-use gpuprof_testbed::images::{GPUPROF, NSIGHT_SYSTEMS};
+use gpuprof_testbed::images::{NSIGHT_SYSTEMS, TRAINER};
 use gpuprof_testbed::wait_until;
 use serde_json::{Value, json};
 
@@ -45,6 +45,7 @@ fn a_timeline_needs_a_pause_and_a_capability_only_for_gpu_metrics() {
         "{status}"
     );
     assert_eq!(status["pod"]["access"], "Open");
+    assert!(status["pod"]["standInShell"].is_null(), "{status}");
     assert_eq!(status["summary"]["launches"], 7);
     assert!(session.file("report.nsys-rep").starts_with(b"NVIDIA"));
     let summary: Value = serde_json::from_slice(&session.file("summary.json")).unwrap();
@@ -67,14 +68,16 @@ fn a_timeline_needs_a_pause_and_a_capability_only_for_gpu_metrics() {
             .contains("cudda")
     );
     idle.fails_with("NoCudaEvents");
-    let shell_less = with_own_nsys(&bed, "shell-less", json!({}))
-        .container("image", json!(GPUPROF))
-        .container("command", json!(["gpuprof"]));
-    let cause = shell_less.start().fails_early_with("ToolNotFound");
-    assert!(cause.contains("without /bin/sh"), "{cause}");
     assert!(idle.file("report.nsys-rep").starts_with(b"NVIDIA"));
 
-    // A server that will not exit still leaves its timeline.
+    let distroless = example(&bed, "distroless")
+        .container("image", json!(TRAINER))
+        .container("command", json!(["workload"]))
+        .spec("nsys", json!({}));
+    let status = distroless.start().succeeds();
+    assert_eq!(status["pod"]["standInShell"], true, "{status}");
+
+    // A server that will not exit still leaves its timeline, even if nsys is slow to stop.
     let stubborn = with_own_nsys(&bed, "stubborn", json!({}))
         .env("RUN_SECONDS", "600")
         .env("IGNORE_SIGTERM", "1")
@@ -86,7 +89,14 @@ fn a_timeline_needs_a_pause_and_a_capability_only_for_gpu_metrics() {
         Ok(())
     })
     .unwrap();
+    let signal = |name: &str| {
+        let script = format!("kill -{name} $(pidof nsys.real)");
+        bed.node1().sh(&script).unwrap();
+    };
+    signal("STOP");
     stubborn.patch(&json!({"cancel": true})).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(12));
+    signal("CONT");
     let status = stubborn.finished();
     assert_eq!(status["phase"], "Cancelled");
     assert_eq!(status["summary"]["launches"], 1, "{status}");

@@ -194,6 +194,49 @@ fn a_marked_steps_flops_are_counted_in_a_distroless_image() {
 }
 
 #[test]
+fn a_stateful_set_and_its_pod_are_copied_with_the_first_replicas_data() {
+    let bed = Bed::new();
+    let folder = format!("/var/lib/{}", bed.namespace);
+    for node in Cluster::NODES {
+        let script = format!("mkdir {folder}; echo weights of db-0 >{folder}/model");
+        bed.cluster.node(node).sh(&script).unwrap();
+    }
+    let source = json!({"hostPath": {"path": folder}});
+    bed.claim("data-db-0", "ReadWriteMany", source);
+    let script = "cat /data/model; workload; trap exit TERM; sleep $IDLE & wait";
+    let container = json!({
+        "name": "main", "image": images::WORKLOAD, "command": ["sh", "-c", script],
+        "env": [{"name": "IDLE", "value": "86400"}], "resources": {"limits": {"nvidia.com/gpu": 1}},
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    });
+    let (labels, storage) = (json!({"app": "db"}), json!({"storage": "1Mi"}));
+    bed.afterwards(|bed| {
+        bed.try_kubectl("delete statefulset db --cascade=foreground")
+            .map(drop)
+    });
+    bed.apply(&json!({
+        "apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "db"},
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": {"nodeName": "node2", "containers": [container]}},
+            "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": storage}}}],
+        },
+    }));
+    bed.kubectl("rollout status statefulset/db --timeout=90s");
+    let original = bed.lives("app=db", "node2");
+
+    let brief = json!({"spec": {"containers": [{"name": "main", "env": [{"name": "IDLE", "value": "0"}]}]}});
+    for (kind, name) in [("StatefulSet", "db"), ("Pod", "db-0")] {
+        let copy = json!({"kind": kind, "name": name, "overrides": brief});
+        let draft = bed.draft(name).copy_of(kind, name).spec("copyOf", copy);
+        let session = draft.start();
+        assert_eq!(kernels(&session.succeeds()), [("Sobel", 1)]);
+        assert_has(&session.log(), &["weights of db-0"]);
+    }
+    assert_eq!(bed.lives("app=db", "node2"), original);
+}
+
+#[test]
 fn every_rank_of_a_job_is_in_the_report_and_a_new_node_is_waited_for() {
     let bed = Bed::new();
     // node1 has only one spare GPU. node2 stands for the node that an autoscaler then brings.
