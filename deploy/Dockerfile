@@ -12,11 +12,12 @@ RUN cargo build --locked --release -p gpuprof -p gpuprof-agent -p gpuprof-operat
 # The runner starts in the user's image and the undo program on the node, so they must need no loader.
 RUN readelf --program-headers target/runner/gpuprof-runner target/runner/gpuprof-undo >headers && ! grep INTERP headers
 
-# The programs, and the parts of glibc that they and the node's NVML load.
+# The programs, the authorities for object stores, and the parts of glibc that they and the node's NVML load.
 RUN lib=usr/lib/$(gcc -print-multiarch) \
  && mkdir -p /image/usr/local/bin /image/usr/lib64 "/image/$lib" /image/etc \
  && mkdir -m 1777 /image/tmp && mkdir -m 700 /image/root \
  && ln -s usr/lib /image/lib && ln -s usr/lib64 /image/lib64 \
+ && install -Dm 644 /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ca-certificates.crt \
  && echo root:x:0:0::/root:/bin/sh >/image/etc/passwd \
  && for name in gpuprof gpuprof-agent gpuprof-operator; do cp "target/release/$name" /image/usr/local/bin/ || exit; done \
  && cp target/runner/gpuprof-runner target/runner/gpuprof-undo /image/usr/local/bin/ \

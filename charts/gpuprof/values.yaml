@@ -3,10 +3,15 @@ image:
   repository: ""
   # The chart's appVersion by default.
   tag: ""
+  # sha256:..., to pin the image whatever its tag.
+  digest: ""
   pullPolicy: IfNotPresent
 
 # For the agent and the operator, as [{name: ...}].
 imagePullSecrets: []
+
+# Added to every object.
+commonLabels: {}
 
 policy:
   # Probe and report, but never pause a collector. Sessions still run where the counters are free.
@@ -72,14 +77,30 @@ dra:
 collectors: {}
 
 storage:
-  # Empty keeps each report on its node. With file:///PATH the operator moves reports to `volume`, mounted there.
+  # Where the operator moves reports: s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH, or file:///PATH with
+  # `volume` mounted there. Empty keeps each report on its node.
   url: ""
+  # A Secret with the store's variables, such as AWS_ACCESS_KEY_ID. Workload identity needs none.
+  secretName: ""
   # A volume source, such as {persistentVolumeClaim: {claimName: reports}}. Every operator replica must see it,
   # and no other installation may use it.
   volume: {}
+  # A larger report fails its session, which keeps its log and summary.
   maxReportMiB: 4096
   # All the reports that one node keeps.
   maxNodeMiB: 20480
+  # A namespace whose sessions keep this much can start no more. 0 is no limit.
+  maxNamespaceMiB: 0
+  # Deletes finished sessions that have no ttlSecondsAfterFinished after this long, earlier ones too. 0 keeps them.
+  defaultTtlSeconds: 0
+
+networkPolicy:
+  # Lets only the operator reach the agents' files, and closes every port that gpuprof does not serve.
+  enabled: false
+  # NetworkPolicy peers that may scrape metrics. Empty means anyone.
+  metricsFrom: []
+  # The same for downloads, which come from the API server or its konnectivity agents.
+  apiServerFrom: []
 
 agent:
   probeIntervalSeconds: 15
@@ -102,19 +123,33 @@ agent:
     - operator: Exists
   affinity: {}
   priorityClassName: ""
+  # How many agents are replaced at once in an upgrade.
+  maxUnavailable: 10%
+  podLabels: {}
   podAnnotations: {}
+  serviceAccountAnnotations: {}
+  extraEnv: []
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 512Mi}
 
 operator:
+  # One leads, and all serve downloads. More than one get a PodDisruptionBudget.
   replicas: 1
   nodeSelector:
     kubernetes.io/os: linux
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  topologySpreadConstraints: []
+  podLabels: {}
   podAnnotations: {}
+  # For workload identity, such as eks.amazonaws.com/role-arn.
+  serviceAccountAnnotations: {}
+  extraEnv: []
+  # For a store's key file or a private authority's certificate.
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 20m, memory: 64Mi}
     limits: {memory: 1Gi}

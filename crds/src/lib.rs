@@ -21,7 +21,7 @@ pub use node::{
     Grant, HoldState, HoldStatus, PausePermit, PauseRequest, ProfilingNode, ProfilingNodeSpec,
     ProfilingNodeStatus, Program, RunPhase, RunStatus,
 };
-pub use offer::is_offered;
+pub use offer::{is_offered, offers};
 pub use preview::{Preview, PreviewNode, PreviewPause};
 pub use result::{Artifact, KernelSummary, Paused, RunSummary};
 pub use session::{
@@ -43,8 +43,13 @@ pub const FORGET_HOLD_ANNOTATION: &str = "gpuprof.dev/forget-hold";
 pub const SESSION_LABEL: &str = "gpuprof.dev/session";
 /// Carries a download's token. The API server's proxy strips `Authorization`.
 pub const TOKEN_HEADER: &str = "x-gpuprof-token";
-/// The audience of the token that the operator shows to agents.
+/// Begins the audience of each token that the operator shows to an agent.
 pub const AGENT_AUDIENCE: &str = "gpuprof-agent";
+
+/// A token for this audience is worthless to the API server, and to every other node's agent.
+pub fn agent_audience(node: &str) -> String {
+    format!("{AGENT_AUDIENCE}/{node}")
+}
 
 pub fn definitions() -> [CustomResourceDefinition; 3] {
     [

@@ -161,6 +161,9 @@ pub struct ProfilingNodeStatus {
     /// The UIDs of the sessions whose files are on this node.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stored: Vec<String>,
+    /// The SHA-256, in hex, of the TLS certificate with which the agent serves those files. It changes when the agent starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate_sha256: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

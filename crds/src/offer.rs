@@ -1,7 +1,5 @@
 //! Which of a node's GPUs its admin offers for profiling.
 
-use std::collections::BTreeMap;
-
 use gpuprof_diagnosis::GpuReadiness;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -10,14 +8,16 @@ use crate::GPUS_ANNOTATION;
 
 /// Whether the node's annotation offers this GPU. With no annotation it offers all.
 pub fn is_offered(node: &Node, gpu: &GpuReadiness) -> bool {
-    let annotations: &BTreeMap<String, String> = node.annotations();
+    let annotation = node.annotations().get(GPUS_ANNOTATION);
+    offers(annotation.map(String::as_str), &gpu.uuid, gpu.minor)
+}
+
+/// The same, from the annotation's value.
+pub fn offers(annotation: Option<&str>, uuid: &str, minor: Option<u32>) -> bool {
     let names = |item: &str| {
-        item.eq_ignore_ascii_case(&gpu.uuid)
-            || gpu.minor.is_some_and(|minor| item.parse() == Ok(minor))
+        item.eq_ignore_ascii_case(uuid) || minor.is_some_and(|minor| item.parse() == Ok(minor))
     };
-    annotations
-        .get(GPUS_ANNOTATION)
-        .is_none_or(|list| list.split([',', ';', ' ', '\n', '\r', '\t']).any(names))
+    annotation.is_none_or(|list| list.split([',', ';', ' ', '\n', '\r', '\t']).any(names))
 }
 
 #[cfg(test)]

@@ -91,7 +91,7 @@ pub struct ProfilingSessionSpec {
     #[serde(default = "half_an_hour")]
     #[schemars(range(min = 1, max = 604800))]
     pub start_timeout_seconds: u32,
-    /// Deletes the session and its files this long after it finishes.
+    /// Deletes the session and its files this long after it finishes. By default, the chart's storage.defaultTtlSeconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 2147483647))]
     pub ttl_seconds_after_finished: Option<u32>,
@@ -304,7 +304,7 @@ pub struct SessionPod {
 pub struct Download {
     /// The operator's namespace.
     pub namespace: String,
-    /// Its Service and port, as the API server's proxy names them.
+    /// Its Service with scheme and port, as the API server's proxy names them.
     pub service: String,
     /// Whoever can read this may download the files.
     pub token: String,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use gpuprof_crds::{HoldStatus, PauseRequest, Paused, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Finding, Readiness};
+use gpuprof_link::Identity;
 use gpuprof_pause::host::{HostMethods, Maker};
 use gpuprof_pause::keeper::Answer;
 use gpuprof_probe::{Host, Prober};
@@ -27,6 +28,7 @@ pub struct Agent {
     /// Whoever holds this lock is the only one in the driver.
     pub prober: Arc<Mutex<Prober>>,
     pub store: Store,
+    pub identity: Identity,
     pub metrics: Metrics,
     pub state: watch::Sender<State>,
     warden: mpsc::UnboundedSender<Message>,
@@ -83,6 +85,7 @@ impl Agent {
             view: View::watch(&client, &config.node),
             prober: Arc::new(Mutex::new(Prober::new(host.clone()))),
             metrics: Metrics::new(&config.node),
+            identity: Identity::generate().context("cannot make a TLS key")?,
             state: watch::Sender::default(),
             config,
             client,

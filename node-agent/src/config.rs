@@ -28,9 +28,12 @@ pub struct Config {
     /// The container runtime's socket on the node. The first that exists is used.
     #[arg(long, default_values = ["/run/k3s/containerd/containerd.sock", "/run/containerd/containerd.sock", "/run/crio/crio.sock"])]
     pub cri_socket: Vec<PathBuf>,
-    /// Serves metrics to all, and files to the operator. The first address that can be bound is used.
+    /// Serves health and metrics. The first address that can be bound is used.
     #[arg(long, default_values = ["[::]:9464", "0.0.0.0:9464"])]
     pub listen: Vec<SocketAddr>,
+    /// Serves sessions' files to the operator, over TLS.
+    #[arg(long, default_values = ["[::]:9465", "0.0.0.0:9465"])]
+    pub files_listen: Vec<SocketAddr>,
     /// The user name of the operator's service account.
     #[arg(long)]
     pub operator: String,

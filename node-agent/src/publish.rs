@@ -139,6 +139,7 @@ pub fn status(agent: &Agent) -> Option<ProfilingNodeStatus> {
         hold: state.hold,
         pause_request: state.pause_request,
         stored: state.stored,
+        certificate_sha256: Some(agent.identity.fingerprint().to_owned()),
         cause,
         runs,
     })

@@ -1,5 +1,6 @@
 //! Serves health and metrics to all, and sessions' files to the operator alone.
 
+use std::io::SeekFrom;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -9,10 +10,11 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use gpuprof_crds::AGENT_AUDIENCE;
+use gpuprof_crds::agent_audience;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::Api;
 use kube::api::PostParams;
+use tokio::io::AsyncSeekExt;
 use tokio_util::io::ReaderStream;
 
 use crate::agent::Agent;
@@ -20,16 +22,24 @@ use crate::agent::Agent;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve(agent: Arc<Agent>) -> Result<()> {
-    let address = &agent.config.listen[..];
-    let listener = tokio::net::TcpListener::bind(address)
+    let (open, private) = (&agent.config.listen[..], &agent.config.files_listen[..]);
+    let open = tokio::net::TcpListener::bind(open)
         .await
-        .with_context(|| format!("cannot listen on {address:?}"))?;
-    let routes = Router::new()
+        .with_context(|| format!("cannot listen on {open:?}"))?;
+    let private = (agent.identity.listen(private).await)
+        .with_context(|| format!("cannot listen on {private:?}"))?;
+    let status = Router::new()
         .route("/healthz", get(async || "ok"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
-        .route("/v1/files/{session}/{name}", get(file));
-    Ok(axum::serve(listener, routes.with_state(agent)).await?)
+        // An operator from before TLS would take a 404 for a lost report.
+        .route("/v1/files/{*rest}", get(StatusCode::UPGRADE_REQUIRED))
+        .with_state(Arc::clone(&agent));
+    let files = Router::new()
+        .route("/v1/files/{session}/{name}/from/{offset}", get(file))
+        .with_state(agent);
+    tokio::try_join!(axum::serve(open, status), axum::serve(private, files))?;
+    Ok(())
 }
 
 async fn ready(State(agent): State<Arc<Agent>>) -> StatusCode {
@@ -52,7 +62,7 @@ async fn metrics(State(agent): State<Arc<Agent>>) -> Result<impl IntoResponse, S
 
 async fn file(
     State(agent): State<Arc<Agent>>,
-    Path((session, name)): Path<(String, String)>,
+    Path((session, name, offset)): Path<(String, String, u64)>,
     headers: HeaderMap,
 ) -> Result<Body, StatusCode> {
     authenticate(&agent, &headers).await?;
@@ -60,7 +70,11 @@ async fn file(
         .store
         .path(&session, &name)
         .map_err(|_| StatusCode::BAD_REQUEST)?;
-    match tokio::fs::File::open(path).await {
+    let opened = async {
+        let mut file = tokio::fs::File::open(path).await?;
+        file.seek(SeekFrom::Start(offset)).await.map(|_| file)
+    };
+    match opened.await {
         Ok(file) => Ok(Body::from_stream(ReaderStream::with_capacity(
             file,
             256 << 10,
@@ -70,14 +84,14 @@ async fn file(
     }
 }
 
-/// The token's audience makes it worthless to the API server, should an agent leak it.
 async fn authenticate(agent: &Agent, headers: &HeaderMap) -> Result<(), StatusCode> {
     let token = headers
         .get(header::AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let ours = agent_audience(&agent.config.node);
     let spec = TokenReviewSpec {
         token: token.ok_or(StatusCode::UNAUTHORIZED)?.to_owned().into(),
-        audiences: Some(vec![AGENT_AUDIENCE.to_owned()]),
+        audiences: Some(vec![ours.clone()]),
     };
     let question = TokenReview {
         spec,
@@ -95,7 +109,7 @@ async fn authenticate(agent: &Agent, headers: &HeaderMap) -> Result<(), StatusCo
             .audiences
             .iter()
             .flatten()
-            .any(|audience| audience == AGENT_AUDIENCE)
+            .any(|audience| *audience == ours)
         && status.user.and_then(|user| user.username).as_ref() == Some(&agent.config.operator);
     if is_operator {
         Ok(())

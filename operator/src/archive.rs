@@ -1,126 +1,230 @@
 //! The store at `storage.url`, where files outlive their nodes.
 
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
 use gpuprof_crds::Artifact;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, ResourceExt};
+use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt};
 use sha2::{Digest, Sha256};
+use tokio::io::AsyncWriteExt;
 use url::Url;
 
-use crate::files::Contents;
-use crate::fleet::Fleet;
+use crate::files::{Contents, in_time};
 
-const SWEEP_PAUSE: Duration = Duration::from_secs(10);
-const SWEEP_AT_LEAST: Duration = Duration::from_secs(600);
 const STALL_LIMIT: Duration = Duration::from_secs(60);
+/// S3 takes at most 10,000 parts of at least 5 MiB.
+const LEAST_PART_BYTES: u64 = 5 << 20;
+const MOST_PARTS: u64 = 9_000;
+const PARTS_AT_ONCE: usize = 2;
+/// The library's own limit of 30 s covers a whole body, and would cut a large download short.
+const CLIENT_OPTIONS: [(&str, &str); 2] = [("timeout", "24h"), ("read_timeout", "60s")];
+const VARIABLE_PREFIXES: [&str; 3] = ["AWS_", "AZURE_", "GOOGLE_"];
 
 pub struct Archive {
-    pub store: Box<dyn ObjectStore>,
-    url: Url,
+    store: Arc<dyn ObjectStore>,
+    /// The folder that has one folder for each session, as a URL and within the store.
+    url: String,
     sessions: Path,
+    /// The same on a volume.
+    on_disk: Option<PathBuf>,
 }
 
 impl Archive {
-    pub fn open(url: Url) -> Result<Self> {
+    /// In a bucket each cluster gets a folder of its own, since it deletes the sessions that it does not know.
+    pub async fn of_cluster(url: &Url, client: &Client) -> Result<Self> {
+        let mut cluster = None;
+        if url.scheme() != "file" {
+            let namespaces = Api::<Namespace>::all(client.clone());
+            let system = namespaces.get_metadata("kube-system").await;
+            cluster = system.context("cannot learn the cluster's id")?.uid();
+        }
+        Self::open(url, cluster.as_deref()).with_context(|| format!("cannot use storage.url {url}"))
+    }
+
+    fn open(url: &Url, cluster: Option<&str>) -> Result<Self> {
         ensure!(
-            url.scheme() == "file",
-            "storage.url is {url}, and this release stores only on a volume (file:///...)"
+            ["file", "s3", "gs", "az"].contains(&url.scheme()),
+            "it must begin with file:///, s3://, gs:// or az://"
         );
-        let store = object_store::local::LocalFileSystem::new().with_automatic_cleanup(true);
-        let sessions = Path::from_url_path(url.path())
-            .context("cannot use storage.url")?
-            .join("sessions");
+        let folder = cluster.map_or_else(String::new, |cluster| format!("/{cluster}"));
+        let url = format!("{}{folder}/sessions", url.as_str().trim_end_matches('/'));
+        let parsed = Url::parse(&url)?;
+        let variables = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .filter(|(name, _)| VARIABLE_PREFIXES.iter().any(|it| name.starts_with(it)));
+        let defaults = CLIENT_OPTIONS.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let (store, sessions) =
+            object_store::parse_url_opts(&parsed, defaults.into_iter().chain(variables))?;
         Ok(Self {
-            store: Box::new(store),
+            store: store.into(),
+            on_disk: (parsed.scheme() == "file")
+                .then(|| parsed.to_file_path().ok())
+                .flatten(),
             url,
             sessions,
         })
     }
 
-    pub fn path(&self, session_uid: &str, name: &str) -> Path {
-        self.sessions.clone().join(session_uid).join(name)
+    fn path(&self, session_uid: &str, artifact: &Artifact) -> Path {
+        self.sessions
+            .clone()
+            .join(session_uid)
+            .join(&*artifact.name)
     }
 
-    /// Stores the file only if its checksum is right, and returns its new location.
+    pub fn location(&self, session_uid: &str, artifact: &Artifact) -> String {
+        format!("{}/{session_uid}/{}", self.url, artifact.name)
+    }
+
+    pub async fn has(&self, session_uid: &str, artifact: &Artifact) -> Result<bool> {
+        match self.store.head(&self.path(session_uid, artifact)).await {
+            Ok(object) => Ok(object.size == artifact.bytes),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn get(
+        &self,
+        session_uid: &str,
+        artifact: &Artifact,
+        offset: u64,
+    ) -> Result<Option<Contents>> {
+        let options = GetOptions::default().with_range((offset > 0).then_some(offset..));
+        let path = self.path(session_uid, artifact);
+        match self.store.get_opts(&path, options).await {
+            Ok(object) => Ok(Some(object.into_stream().map_err(io::Error::from).boxed())),
+            Err(object_store::Error::NotFound { .. }) => {
+                if artifact.location != self.location(session_uid, artifact) {
+                    bail!(
+                        "the file went to {}, and the chart's storage.url has changed since",
+                        artifact.location
+                    );
+                }
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The file appears whole and with the right checksum, or not at all.
     pub async fn put(
         &self,
         session_uid: &str,
         artifact: &Artifact,
         mut contents: Contents,
-    ) -> Result<String> {
-        let mut upload = WriteMultipart::new(
-            self.store
-                .put_multipart(&self.path(session_uid, &artifact.name))
-                .await?,
-        );
+    ) -> Result<()> {
+        let part = usize::try_from(LEAST_PART_BYTES.max(artifact.bytes / MOST_PARTS))?;
+        let path = self.path(session_uid, artifact);
+        let mut upload = BufWriter::with_capacity(Arc::clone(&self.store), path, part)
+            .with_max_concurrency(PARTS_AT_ONCE);
         let copy = async {
-            let mut hash = Sha256::new();
+            let (mut hash, mut bytes) = (Sha256::new(), 0);
             while let Some(chunk) = tokio::time::timeout(STALL_LIMIT, contents.try_next()).await?? {
+                bytes += chunk.len() as u64;
+                ensure!(bytes <= artifact.bytes, "it is longer than stated");
                 hash.update(&chunk);
-                upload.wait_for_capacity(2).await?;
-                upload.put(chunk);
+                upload.write_all(&chunk).await?;
             }
-            ensure!(
-                hex::encode(hash.finalize()) == artifact.sha256,
-                "{} does not match its checksum",
-                artifact.name
-            );
+            let sha256 = hex::encode(hash.finalize());
+            ensure!(sha256 == artifact.sha256, "it does not match its checksum");
             Ok(())
         };
         if let Err(error) = copy.await {
-            upload.abort().await.ok();
+            in_time(async { Ok(upload.abort().await?) }).await.ok();
             return Err(error);
         }
-        upload.finish().await?;
-        Ok(format!(
-            "{}/sessions/{session_uid}/{}",
-            self.url.as_str().trim_end_matches('/'),
-            artifact.name
-        ))
+        Ok(upload.shutdown().await?)
+    }
+
+    /// The UIDs of the sessions that have files here.
+    pub async fn sessions(&self) -> Result<Vec<String>> {
+        let listing = self.store.list_with_delimiter(Some(&self.sessions)).await?;
+        let folders = listing.common_prefixes.iter();
+        Ok(folders
+            .filter_map(|it| it.filename().map(str::to_owned))
+            .collect())
+    }
+
+    pub async fn delete(&self, session_uid: &str) -> Result<()> {
+        // A listing of a volume hides what an interrupted upload has left.
+        if let Some(sessions) = &self.on_disk {
+            return Ok(tokio::fs::remove_dir_all(sessions.join(session_uid)).await?);
+        }
+        let folder = self.sessions.clone().join(session_uid);
+        let files = self.store.list(Some(&folder)).map_ok(|file| file.location);
+        let deleted = self.store.delete_stream(files.boxed());
+        Ok(deleted.try_collect::<Vec<Path>>().await.map(drop)?)
     }
 }
 
-/// Deletes the files of sessions that are gone.
-pub async fn sweep(fleet: &Fleet) {
-    let Some(archive) = &fleet.files.archive else {
-        return;
-    };
-    loop {
-        let swept = async {
-            // Listed first, so that every session in the listing is older than the cache's answer.
-            let folders = archive
-                .store
-                .list_with_delimiter(Some(&archive.sessions))
-                .await?
-                .common_prefixes;
-            let sessions = fleet.sessions_by_uid();
-            for folder in folders.iter().filter(|folder| {
-                folder
-                    .filename()
-                    .is_some_and(|uid| !sessions.contains_key(uid))
-            }) {
-                let files = archive
-                    .store
-                    .list(Some(folder))
-                    .map_ok(|file| file.location)
-                    .boxed();
-                archive
-                    .store
-                    .delete_stream(files)
-                    .try_collect::<Vec<Path>>()
-                    .await?;
-            }
-            anyhow::Ok(())
-        };
-        if let Err(error) = swept.await {
-            tracing::warn!("cannot clean up the store: {error:#}");
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(url: &str, cluster: Option<&str>) -> Result<Archive> {
+        gpuprof_link::provider().install_default().ok();
+        Archive::open(&url.parse().unwrap(), cluster)
+    }
+
+    fn abc() -> Artifact {
+        Artifact {
+            name: "report".into(),
+            bytes: 3,
+            sha256: hex::encode(Sha256::digest("abc")),
+            location: "s3://elsewhere/report".into(),
         }
-        tokio::time::sleep(SWEEP_PAUSE).await;
-        tokio::time::timeout(SWEEP_AT_LEAST, fleet.sessions_changed.notified())
-            .await
-            .ok();
+    }
+
+    fn contents(text: &'static str) -> Contents {
+        futures::stream::iter([Ok(text.into())]).boxed()
+    }
+
+    #[test]
+    fn each_cluster_has_its_own_folder_in_a_bucket() {
+        for url in ["s3://bucket/team/", "gs://bucket/team"] {
+            let archive = open(url, Some("c")).unwrap();
+            assert_eq!(
+                archive.path("s", &abc()).as_ref(),
+                "team/c/sessions/s/report"
+            );
+            assert!(
+                archive
+                    .location("s", &abc())
+                    .ends_with("://bucket/team/c/sessions/s/report")
+            );
+        }
+        let refusal = |url| format!("{:#}", open(url, Some("c")).err().unwrap());
+        assert!(refusal("az://container").contains("Account must be specified"));
+        assert!(refusal("https://example.com/x").contains("s3://"));
+    }
+
+    #[tokio::test]
+    async fn a_file_is_stored_only_if_it_is_right_and_goes_with_its_leftovers() {
+        let dir = tempfile::tempdir().unwrap();
+        let archive = open(&format!("file://{}", dir.path().display()), None).unwrap();
+        for wrong in ["abd", "ab", "abcd"] {
+            assert!(archive.put("s", &abc(), contents(wrong)).await.is_err());
+            assert!(!archive.has("s", &abc()).await.unwrap());
+        }
+        let moved = archive.get("s", &abc(), 0).await.err().unwrap();
+        assert!(moved.to_string().contains("storage.url has changed"));
+
+        archive.put("s", &abc(), contents("abc")).await.unwrap();
+        let mut rest = archive.get("s", &abc(), 1).await.unwrap().unwrap();
+        assert_eq!(rest.try_next().await.unwrap().unwrap(), "bc");
+
+        std::fs::write(dir.path().join("sessions/s/report#1"), "a").unwrap();
+        assert_eq!(archive.sessions().await.unwrap(), ["s"]);
+        archive.delete("s").await.unwrap();
+        assert!(archive.sessions().await.unwrap().is_empty());
     }
 }

@@ -38,7 +38,13 @@ pub struct Config {
     /// Where reports are moved to from their nodes.
     #[arg(long)]
     pub storage_url: Option<url::Url>,
-    /// The Service and port in front of --listen.
+    /// A namespace whose sessions keep this much can start no more. 0 is no limit.
+    #[arg(long, default_value_t = 0)]
+    pub max_namespace_mib: u64,
+    /// For sessions with no ttlSecondsAfterFinished. Without it they stay.
+    #[arg(long)]
+    pub default_ttl_seconds: Option<u32>,
+    /// The Service and port in front of --listen. With https: before them, downloads are served over TLS.
     #[arg(long, default_value = "gpuprof-downloads:http")]
     pub service: String,
     /// Serves downloads. The first address that can be bound is used.
@@ -47,11 +53,15 @@ pub struct Config {
     /// Serves health and metrics.
     #[arg(long, default_values = ["[::]:9464", "0.0.0.0:9464"])]
     pub metrics_listen: Vec<SocketAddr>,
-    #[arg(long, default_value_t = 9464)]
+    /// The port of the agents' --files-listen.
+    #[arg(long, default_value_t = 9465)]
     pub agent_port: u16,
-    /// The token to show to agents.
-    #[arg(long, default_value = "/var/run/gpuprof/token")]
-    pub agent_token_file: PathBuf,
+    /// The operator's own service account, for which it asks for the tokens that it shows to agents.
+    #[arg(long, default_value = crate::NAME)]
+    pub service_account: String,
+    /// Accepted for manifests that still pass it. Each agent gets a token of its own.
+    #[arg(long = "agent-token-file", hide = true)]
+    _agent_token_file: Option<PathBuf>,
 }
 
 impl Config {

@@ -1,5 +1,6 @@
 //! Serves a session's files to whoever has the token in its status.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::Router;
@@ -7,22 +8,40 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use gpuprof_crds::{ProfilingSession, TOKEN_HEADER};
 use gpuprof_diagnosis::{Code, Finding};
+use gpuprof_link::Identity;
 use kube::{Api, Client, ResourceExt};
 use subtle::ConstantTimeEq;
+use tokio::net::TcpListener;
 
+use crate::config::Config;
 use crate::files::Files;
+use crate::range;
 
 type Refusal = (StatusCode, String);
 
-pub fn routes(client: Client, files: Arc<Files>) -> Router {
-    Router::new()
+/// Binds the port, and returns the server.
+pub async fn listen(
+    client: Client,
+    files: Arc<Files>,
+    config: &Config,
+) -> io::Result<BoxFuture<'static, io::Result<()>>> {
+    let routes = Router::new()
         .route(
             "/v1/namespaces/{namespace}/sessions/{session}/files/{name}",
             get(file),
         )
-        .with_state((client, files))
+        .with_state((client, files));
+    Ok(if config.service.starts_with("https:") {
+        let listener = Identity::generate()?.listen(&config.listen).await?;
+        axum::serve(listener, routes).into_future().boxed()
+    } else {
+        let listener = TcpListener::bind(&config.listen[..]).await?;
+        axum::serve(listener, routes).into_future().boxed()
+    })
 }
 
 async fn file(
@@ -72,11 +91,10 @@ async fn file(
         StatusCode::NOT_FOUND,
         format!("the session has no file {name}"),
     ))?;
-    match files
-        .open(&uid, &status.node.unwrap_or_default(), artifact)
-        .await
-    {
-        Ok(Some(contents)) => Ok(crate::range::respond(&headers, contents, artifact.bytes)),
+    let start = range::start(&headers, artifact.bytes);
+    let node = status.node.unwrap_or_default();
+    match files.open(&uid, &node, artifact, start.unwrap_or(0)).await {
+        Ok(Some(contents)) => Ok(range::respond(start, contents, artifact.bytes)),
         Ok(None) => {
             let lost = Finding::from(Code::REPORT_LOST);
             Err((

@@ -2,45 +2,53 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use gpuprof_crds::{Artifact, ProfilingNode};
+use gpuprof_crds::{Artifact, ProfilingNode, agent_audience};
 use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use kube::api::{ListParams, PostParams};
 use kube::{Api, Client};
-use object_store::ObjectStoreExt;
-use tokio::net::TcpStream;
+use serde_json::json;
 
 use crate::archive::Archive;
 use crate::config::Config;
 use crate::fleet::{AGENT_SELECTOR, is_ready};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(15);
+/// The least that the API server allows.
+const TOKEN_SECONDS: u32 = 600;
 
 pub type Contents = BoxStream<'static, io::Result<Bytes>>;
 
 pub struct Files {
     client: Client,
-    agent_port: u16,
-    token_file: PathBuf,
+    config: Arc<Config>,
     pub archive: Option<Archive>,
 }
 
+/// Gives up on a server that does not answer.
+pub async fn in_time<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(ANSWER_LIMIT, question).await;
+    answer.ok().context("no answer in time")?
+}
+
 impl Files {
-    pub fn new(client: Client, config: &Config) -> Result<Self> {
-        let archive = config.storage_url.clone().map(Archive::open).transpose()?;
+    pub async fn new(client: Client, config: Arc<Config>) -> Result<Self> {
+        let archive = match &config.storage_url {
+            Some(url) => Some(Archive::of_cluster(url, &client).await?),
+            None => None,
+        };
         Ok(Self {
             client,
-            agent_port: config.agent_port,
-            token_file: config.agent_token_file.clone(),
+            config,
             archive,
         })
     }
@@ -51,81 +59,72 @@ impl Files {
         session_uid: &str,
         node: &str,
         artifact: &Artifact,
+        offset: u64,
     ) -> Result<Option<Contents>> {
         if artifact.is_on_node() {
-            let asked = tokio::time::timeout(
-                ANSWER_LIMIT,
-                self.ask_agent(session_uid, node, &artifact.name),
-            )
-            .await;
-            return asked
-                .context("no answer in time")
-                .flatten()
+            let path = format!("/v1/files/{session_uid}/{}/from/{offset}", artifact.name);
+            return (in_time(self.ask_agent(node, &path)).await)
                 .with_context(|| format!("cannot read from the agent on {node}"));
         }
         let archive = self.archive.as_ref().context(
             "the file was moved to a store, and the chart's storage.url is no longer set",
         )?;
-        match archive
-            .store
-            .get(&archive.path(session_uid, &artifact.name))
-            .await
-        {
-            Ok(object) => Ok(Some(object.into_stream().map_err(io::Error::from).boxed())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(error).context("cannot read from the store"),
-        }
+        (in_time(archive.get(session_uid, artifact, offset)).await)
+            .context("cannot read from the store")
     }
 
-    async fn ask_agent(
-        &self,
-        session_uid: &str,
-        node: &str,
-        name: &str,
-    ) -> Result<Option<Contents>> {
-        let on_node = ListParams::default()
-            .labels(AGENT_SELECTOR)
-            .fields(&format!("spec.nodeName={node}"));
-        let agents = Api::<Pod>::default_namespaced(self.client.clone())
-            .list(&on_node)
-            .await?;
-        let Some(address) = agents
-            .into_iter()
-            .filter(is_ready)
-            .find_map(|pod| pod.status?.pod_ip)
-        else {
-            return match Api::<ProfilingNode>::all(self.client.clone())
-                .get_metadata_opt(node)
-                .await?
-            {
-                Some(_) => bail!("it is not running"),
-                None => Ok(None),
-            };
+    async fn ask_agent(&self, node: &str, path: &str) -> Result<Option<Contents>> {
+        let nodes = Api::<ProfilingNode>::all(self.client.clone());
+        let Some(published) = nodes.get_opt(node).await? else {
+            return Ok(None);
         };
-        let address = SocketAddr::new(address.parse::<IpAddr>()?, self.agent_port);
+        let address = self.address_of_agent(node).await?;
+        let fingerprint = published.status.and_then(|it| it.certificate_sha256);
+        let fingerprint = fingerprint.context(
+            "it has published no certificate: an admin must apply this release's CRDs, and let the agents' upgrade finish",
+        )?;
+        let stream = gpuprof_link::connect(address, &fingerprint).await?;
         let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(TcpStream::connect(address).await?))
-                .await?;
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        // The kubelet replaces the token now and then.
-        let token = tokio::fs::read_to_string(&self.token_file)
-            .await
-            .context("cannot read the token for agents")?;
-        let request = Request::get(format!("/v1/files/{session_uid}/{name}"))
+        let token = self.token_for(node).await?;
+        let request = Request::get(path)
             .header(header::HOST, address.to_string())
-            .header(header::AUTHORIZATION, format!("Bearer {}", token.trim()))
+            .header(header::AUTHORIZATION, format!("Bearer {token}"))
             .body(Empty::<Bytes>::new())?;
         let response = sender.send_request(request).await?;
         match response.status() {
-            StatusCode::OK => Ok(Some(
-                response
-                    .into_body()
-                    .into_data_stream()
-                    .map_err(io::Error::other)
-                    .boxed(),
-            )),
+            StatusCode::OK => {
+                let contents = response.into_body().into_data_stream();
+                Ok(Some(contents.map_err(io::Error::other).boxed()))
+            }
             StatusCode::NOT_FOUND => Ok(None),
             other => bail!("it answered {other}"),
         }
+    }
+
+    async fn address_of_agent(&self, node: &str) -> Result<SocketAddr> {
+        let on_node = ListParams::default()
+            .labels(AGENT_SELECTOR)
+            .fields(&format!("spec.nodeName={node}"));
+        let pods = Api::<Pod>::default_namespaced(self.client.clone());
+        let mut ready = pods.list(&on_node).await?.into_iter().filter(is_ready);
+        let address = ready.find_map(|pod| pod.status?.pod_ip);
+        let address: IpAddr = address.context("it is not running")?.parse()?;
+        Ok(SocketAddr::new(address, self.config.agent_port))
+    }
+
+    async fn token_for(&self, node: &str) -> Result<String> {
+        let spec = json!({"audiences": [agent_audience(node)], "expirationSeconds": TOKEN_SECONDS});
+        let request = serde_json::from_value(json!({"spec": spec}))?;
+        let answer = Api::<ServiceAccount>::default_namespaced(self.client.clone())
+            .create_token_request(
+                &self.config.service_account,
+                &PostParams::default(),
+                &request,
+            )
+            .await?;
+        let token: Option<String> = answer.status.and_then(|status| status.token.into());
+        token.context("the API server gave no token")
     }
 }

@@ -1,17 +1,21 @@
 //! The leader's caches, and which change wakes which controller.
 
-use std::collections::{HashMap, HashSet};
+pub mod digest;
+mod index;
+mod trim;
+
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use futures::channel::mpsc::{UnboundedReceiver, unbounded};
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use gpuprof_crds::{ProfilingNode, ProfilingSession, SESSION_LABEL};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::PartialObjectMeta;
 use kube::core::DeserializeGuard;
 use kube::runtime::reflector::{ObjectRef, Store};
-use kube::runtime::watcher;
+use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -19,29 +23,46 @@ use tokio::sync::Notify;
 use crate::config::Config;
 use crate::files::Files;
 use crate::metrics::Finished;
+use crate::mover::Mover;
+use crate::session::Slices;
+use digest::{Candidate, EnabledNode, Gpus, Kinds, Labels, SessionDigest};
+use index::Index;
+use trim::AgentPod;
 
 pub const AGENT_SELECTOR: &str = "app.kubernetes.io/name=gpuprof,app.kubernetes.io/component=agent";
 
 pub type Session = DeserializeGuard<ProfilingSession>;
 pub type NodeMeta = PartialObjectMeta<Node>;
+pub type PublishedNode = DeserializeGuard<ProfilingNode>;
 
+/// The stores' objects are cut down by [`trim`].
 pub struct Fleet {
     pub client: Client,
     pub config: Arc<Config>,
     pub files: Arc<Files>,
+    pub mover: Mover,
+    pub slices: Slices,
     pub sessions: Store<Session>,
+    pub sessions_by_uid: Index<SessionDigest>,
+    /// Rung when a session may have gone.
+    pub sessions_gone: Arc<Notify>,
     pub nodes: Store<NodeMeta>,
-    pub profiling_nodes: Store<DeserializeGuard<ProfilingNode>>,
-    agents: Store<Pod>,
-    /// The collectors' pods that have an undo record.
-    pub paused_pods: Store<Pod>,
+    enabled: Index<Arc<EnabledNode>>,
+    pub profiling_nodes: Store<PublishedNode>,
+    gpus: Index<Gpus>,
+    /// The nodes with a hold, a request for one, or a permit.
+    pub pausing: Index<()>,
     /// Rung when a `ProfilingNode` changes.
     pub nodes_changed: Arc<Notify>,
+    agents: Store<AgentPod>,
+    /// By node, the name of its agent's pod while that is ready.
+    ready_agents: Index<String>,
+    /// The collectors' pods that have an undo record.
+    pub paused_pods: Store<Pod>,
     pub finished: Finished,
-    /// Rung when a session changes, in case it went.
-    pub sessions_changed: Arc<Notify>,
     /// For each node, when each of its present troubles was first seen.
-    first_seen: Mutex<HashMap<String, HashMap<String, Instant>>>,
+    pub first_seen: Mutex<HashMap<String, HashMap<String, Instant>>>,
+    bell: Bell,
 }
 
 pub struct Triggers {
@@ -49,113 +70,89 @@ pub struct Triggers {
     pub nodes: UnboundedReceiver<ObjectRef<NodeMeta>>,
 }
 
+/// The sending ends of [`Triggers`]. A send fails only when the process is ending.
+#[derive(Clone)]
+struct Bell {
+    sessions: UnboundedSender<ObjectRef<Session>>,
+    nodes: UnboundedSender<ObjectRef<NodeMeta>>,
+}
+
+impl Bell {
+    fn session(&self, namespace: &str, name: &str) {
+        let session = ObjectRef::new(name).within(namespace);
+        self.sessions.unbounded_send(session).ok();
+    }
+
+    fn node(&self, name: Option<&str>) {
+        if let Some(name) = name {
+            self.nodes.unbounded_send(ObjectRef::new(name)).ok();
+        }
+    }
+
+    /// Starts a cache. `observe` sees each event whole, and `touched` the object once it is stored.
+    fn cache<K>(
+        &self,
+        (api, labels): (Api<K>, &str),
+        mut observe: impl FnMut(&Event<K>) + Send + 'static,
+        trim: fn(&mut K),
+        touched: impl Fn(&Self, &K) + Send + 'static,
+    ) -> Store<K>
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+    {
+        let bell = self.clone();
+        gpuprof_cluster::observed_cache(
+            api,
+            watcher::Config::default().labels(labels),
+            move |event| {
+                observe(event);
+                gpuprof_cluster::object_of(event).into_iter().for_each(trim);
+            },
+            move |object| object.into_iter().for_each(|object| touched(&bell, object)),
+        )
+    }
+}
+
 impl Fleet {
     pub fn watch(client: Client, config: Arc<Config>, files: Arc<Files>) -> (Arc<Self>, Triggers) {
-        let (to_sessions, session_triggers) = unbounded();
-        let (to_nodes, node_triggers) = unbounded();
-        let wake_session = move |namespace: &str, name: &str| {
-            drop(to_sessions.unbounded_send(ObjectRef::new(name).within(namespace)))
+        let ((to_sessions, sessions), (to_nodes, nodes)) = (unbounded(), unbounded());
+        let triggers = Triggers { sessions, nodes };
+        let bell = Bell {
+            sessions: to_sessions,
+            nodes: to_nodes,
         };
-        let wake_node = move |name: &str| drop(to_nodes.unbounded_send(ObjectRef::new(name)));
-        let sessions_changed = Arc::new(Notify::new());
-
-        let (session, node, changed) = (
-            wake_session.clone(),
-            wake_node.clone(),
-            Arc::clone(&sessions_changed),
-        );
-        let sessions = cache(
-            Api::all(client.clone()),
-            "",
-            // A reconcile reads its session afresh, and a sweep's files would fill the memory.
-            |session: &mut Session| session.0.iter_mut().for_each(|s| s.spec.files.clear()),
-            move |object: &Session| {
-                session(&object.namespace().unwrap_or_default(), &object.name_any());
-                object
-                    .0
-                    .iter()
-                    .flat_map(|session| &session.status)
-                    .flat_map(|status| &status.node)
-                    .for_each(|name| node(name));
-                changed.notify_one();
-            },
-        );
-        let nodes_changed = Arc::new(Notify::new());
-        let (session, node, changed) = (
-            wake_session.clone(),
-            wake_node.clone(),
-            Arc::clone(&nodes_changed),
-        );
-        let profiling_nodes = cache(
-            Api::all(client.clone()),
-            "",
-            |_| {},
-            move |object: &DeserializeGuard<ProfilingNode>| {
-                node(&object.name_any());
-                changed.notify_one();
-                object
-                    .0
-                    .iter()
-                    .flat_map(|node| node.spec.grants.values())
-                    .for_each(|grant| session(&grant.namespace, &grant.session));
-            },
-        );
-        cache(
-            Api::all(client.clone()),
-            SESSION_LABEL,
-            |_| {},
-            move |pod: &PartialObjectMeta<Pod>| {
-                pod.owner_references().iter().for_each(|owner| {
-                    wake_session(&pod.namespace().unwrap_or_default(), &owner.name)
-                });
-            },
-        );
-        let node = wake_node.clone();
-        let agents = cache(
-            Api::default_namespaced(client.clone()),
-            AGENT_SELECTOR,
-            trim_agent,
-            move |pod: &Pod| {
-                node_of(pod).into_iter().for_each(&node);
-            },
-        );
-        let node = wake_node.clone();
-        let paused_pods = cache(
-            Api::all(client.clone()),
-            gpuprof_cluster::PAUSED_POD_LABEL,
-            |_| {},
-            move |pod: &Pod| {
-                node_of(pod).into_iter().for_each(&node);
-            },
-        );
-        let nodes = cache(
-            Api::all(client.clone()),
-            "",
-            |_| {},
-            move |node: &NodeMeta| wake_node(&node.name_any()),
-        );
-
+        let (sessions_by_uid, sessions_gone) = (Index::default(), Arc::default());
+        let (gpus, pausing, nodes_changed) = (Index::default(), Index::default(), Arc::default());
+        let (enabled, ready_agents) = (Index::default(), Index::default());
+        watch_session_pods(&client, &bell);
         let fleet = Self {
+            sessions: watch_sessions(&client, &bell, &sessions_by_uid, &sessions_gone),
+            nodes: watch_nodes(&client, &bell, &enabled),
+            profiling_nodes: watch_profiling_nodes(&client, &bell, &gpus, &pausing, &nodes_changed),
+            agents: watch_agents(&client, &bell, &ready_agents),
+            paused_pods: bell.cache(
+                (Api::all(client.clone()), gpuprof_cluster::PAUSED_POD_LABEL),
+                |_| {},
+                |_| {},
+                |bell, pod: &Pod| bell.node(node_of(pod)),
+            ),
+            mover: Mover::default(),
+            slices: Slices::default(),
+            finished: Finished::default(),
+            first_seen: Mutex::default(),
             client,
             config,
             files,
-            sessions,
-            nodes,
-            profiling_nodes,
-            agents,
-            paused_pods,
+            sessions_by_uid,
+            sessions_gone,
+            enabled,
+            gpus,
+            pausing,
             nodes_changed,
-            sessions_changed,
-            finished: Finished::default(),
-            first_seen: Mutex::default(),
+            ready_agents,
+            bell,
         };
-        (
-            Arc::new(fleet),
-            Triggers {
-                sessions: session_triggers,
-                nodes: node_triggers,
-            },
-        )
+        (Arc::new(fleet), triggers)
     }
 
     /// Nothing may be judged absent before this returns.
@@ -169,42 +166,170 @@ impl Fleet {
         );
     }
 
-    pub fn profiling_node(&self, name: &str) -> Option<ProfilingNode> {
-        self.profiling_nodes
-            .get(&ObjectRef::new(name))?
-            .0
-            .clone()
-            .ok()
+    pub fn wake_session(&self, namespace: &str, name: &str) {
+        self.bell.session(namespace, name);
     }
 
-    pub fn sessions_by_uid(&self) -> HashMap<String, Arc<Session>> {
-        self.sessions
-            .state()
-            .into_iter()
-            .filter_map(|session| Some((session.uid()?, session)))
-            .collect()
+    pub fn profiling_node(&self, name: &str) -> Option<ProfilingNode> {
+        let published = self.profiling_nodes.get(&ObjectRef::new(name))?;
+        published.0.clone().ok()
     }
 
     pub fn has_ready_agent(&self, node: &str) -> bool {
-        self.agents
-            .find(|pod| node_of(pod) == Some(node) && is_ready(pod))
-            .is_some()
+        self.ready_agents.lock().get(node).is_some()
     }
 
-    pub fn nodes_with_ready_agents(&self) -> HashSet<String> {
-        self.agents
-            .state()
-            .iter()
-            .filter(|pod| is_ready(pod))
-            .filter_map(|pod| node_of(pod).map(str::to_owned))
-            .collect()
+    pub fn nodes_with_gpus(&self) -> usize {
+        self.gpus.lock().iter().len()
     }
 
-    pub fn first_seen(&self) -> MutexGuard<'_, HashMap<String, HashMap<String, Instant>>> {
-        self.first_seen
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    /// At most `limit` of the enabled nodes that have these labels, or the one that is pinned if it has.
+    pub fn candidates(
+        &self,
+        selector: &BTreeMap<String, String>,
+        pin: Option<&str>,
+        limit: usize,
+    ) -> Vec<Candidate> {
+        let (wanted, enabled, gpus) = (Labels::of(selector), self.enabled.lock(), self.gpus.lock());
+        let fitting = enabled.iter().filter(|(name, node)| {
+            pin.is_none_or(|pin| pin == *name) && node.labels.include(&wanted)
+        });
+        let candidates = fitting.take(limit).map(|(name, node)| Candidate {
+            node: Arc::clone(node),
+            gpus: gpus.get(name).cloned(),
+        });
+        candidates.collect()
     }
+
+    /// The size of all the files of a namespace's sessions.
+    pub fn bytes_kept_by(&self, namespace: &str) -> u64 {
+        let sessions = self.sessions_by_uid.lock();
+        let theirs = sessions.iter().filter(|(_, it)| it.namespace == namespace);
+        theirs.fold(0, |sum, (_, session)| session.bytes.saturating_add(sum))
+    }
+}
+
+fn watch_sessions(
+    client: &Client,
+    bell: &Bell,
+    by_uid: &Index<SessionDigest>,
+    gone: &Arc<Notify>,
+) -> Store<Session> {
+    let (by_uid, gone) = (by_uid.clone(), Arc::clone(gone));
+    let observe = move |event: &Event<Session>| {
+        let uid = |session: &Session| session.uid().unwrap_or_default();
+        by_uid.apply(event, uid, |session| Some(SessionDigest::of(session)));
+        if matches!(event, Event::Delete(_) | Event::InitDone) {
+            gone.notify_one();
+        }
+    };
+    let touched = |bell: &Bell, session: &Session| {
+        bell.session(
+            &session.namespace().unwrap_or_default(),
+            &session.name_any(),
+        );
+        let mut status = session.0.iter().flat_map(|session| &session.status);
+        bell.node(status.find_map(|status| status.node.as_deref()));
+    };
+    bell.cache(
+        (Api::all(client.clone()), ""),
+        observe,
+        trim::session,
+        touched,
+    )
+}
+
+fn watch_session_pods(client: &Client, bell: &Bell) {
+    bell.cache(
+        (Api::all(client.clone()), SESSION_LABEL),
+        |_| {},
+        |pod: &mut PartialObjectMeta<Pod>| {
+            (pod.metadata.labels, pod.metadata.annotations) = (None, None)
+        },
+        |bell, pod| {
+            for owner in pod.owner_references() {
+                bell.session(&pod.namespace().unwrap_or_default(), &owner.name);
+            }
+        },
+    );
+}
+
+fn watch_nodes(client: &Client, bell: &Bell, enabled: &Index<Arc<EnabledNode>>) -> Store<NodeMeta> {
+    let enabled = enabled.clone();
+    bell.cache(
+        (Api::all(client.clone()), ""),
+        move |event| {
+            enabled.apply(event, NodeMeta::name_any, |it| {
+                EnabledNode::of(it).map(Arc::new)
+            })
+        },
+        trim::node,
+        |bell, node| bell.node(node.metadata.name.as_deref()),
+    )
+}
+
+fn watch_profiling_nodes(
+    client: &Client,
+    bell: &Bell,
+    gpus: &Index<Gpus>,
+    pausing: &Index<()>,
+    changed: &Arc<Notify>,
+) -> Store<PublishedNode> {
+    let (gpus, pausing, changed) = (gpus.clone(), pausing.clone(), Arc::clone(changed));
+    let mut kinds = Kinds::default();
+    let observe = move |event: &Event<PublishedNode>| {
+        gpus.apply(event, PublishedNode::name_any, |node| {
+            Gpus::of(node.0.as_ref().ok()?.status.as_ref()?, &mut kinds)
+        });
+        pausing.apply(event, PublishedNode::name_any, |node| {
+            node.0
+                .as_ref()
+                .is_ok_and(crate::permits::concerns)
+                .then_some(())
+        });
+    };
+    let touched = move |bell: &Bell, node: &PublishedNode| {
+        bell.node(node.meta().name.as_deref());
+        changed.notify_one();
+        for grant in node.0.iter().flat_map(|node| node.spec.grants.values()) {
+            bell.session(&grant.namespace, &grant.session);
+        }
+    };
+    bell.cache(
+        (Api::all(client.clone()), ""),
+        observe,
+        trim::profiling_node,
+        touched,
+    )
+}
+
+fn watch_agents(client: &Client, bell: &Bell, ready: &Index<String>) -> Store<AgentPod> {
+    let ready = ready.clone();
+    let observe = move |event: &Event<AgentPod>| {
+        // A pod that ends after its successor has become ready says nothing about the node.
+        if let Event::Apply(pod) | Event::InitApply(pod) | Event::Delete(pod) = event
+            && (matches!(event, Event::Delete(_)) || !pod.ready)
+            && (ready.lock().get(&pod.node)).is_some_and(|name| *name != pod.name_any())
+        {
+            return;
+        }
+        ready.apply(
+            event,
+            |pod| pod.node.clone(),
+            |pod| pod.ready.then(|| pod.name_any()),
+        );
+    };
+    bell.cache(
+        (Api::default_namespaced(client.clone()), AGENT_SELECTOR),
+        observe,
+        trim::agent,
+        |bell, pod| bell.node(Some(&pod.node)),
+    )
+}
+
+/// No critical section here can leave its data half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn node_of(pod: &Pod) -> Option<&str> {
@@ -217,30 +342,4 @@ pub fn is_ready(pod: &Pod) -> bool {
         .iter()
         .flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
-}
-
-fn trim_agent(pod: &mut Pod) {
-    if let Some(spec) = &mut pod.spec {
-        (
-            spec.containers,
-            spec.volumes,
-            spec.tolerations,
-            spec.affinity,
-        ) = (Vec::new(), None, None, None);
-    }
-}
-
-fn cache<K>(
-    api: Api<K>,
-    labels: &str,
-    trim: fn(&mut K),
-    touched: impl Fn(&K) + Send + 'static,
-) -> Store<K>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
-{
-    let selection = watcher::Config::default().labels(labels);
-    gpuprof_cluster::cache(api, selection, trim, move |object| {
-        object.into_iter().for_each(&touched)
-    })
 }

@@ -2,11 +2,13 @@
 //! resort for undoing pauses.
 
 mod archive;
+mod check;
 mod config;
 mod download;
 mod files;
 mod fleet;
 mod metrics;
+mod mover;
 mod node;
 mod permits;
 mod range;
@@ -43,6 +45,8 @@ struct Cli {
 enum Command {
     /// Run sessions and serve their files.
     Run(Box<Config>),
+    /// Check that an installation works. `helm test` runs this, with the flags of `run`.
+    Check(Box<Config>),
     /// Stop granting, and release every node. The chart's pre-delete hook runs this.
     Uninstall,
 }
@@ -56,18 +60,21 @@ async fn main() -> Result<()> {
         .with_env_filter(filter)
         .with_ansi(false)
         .init();
+    // The store's HTTP client looks for this. It fails only if there is one already.
+    gpuprof_link::provider().install_default().ok();
     let client = Client::try_default()
         .await
         .context("cannot configure the Kubernetes client")?;
     match cli.command {
         Command::Run(config) => run(client, Arc::from(config)).await,
+        Command::Check(config) => check::run(client, Arc::from(config)).await,
         Command::Uninstall => uninstall::run(client).await,
     }
 }
 
 async fn run(client: Client, config: Arc<Config>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let files = Arc::new(Files::new(client.clone(), &config)?);
+    let files = Arc::new(Files::new(client.clone(), Arc::clone(&config)).await?);
     let leading: Arc<OnceLock<Arc<Fleet>>> = Arc::default();
     let shown = Arc::clone(&leading);
     let status = Router::new().route("/healthz", get(async || "ok")).route(
@@ -75,10 +82,7 @@ async fn run(client: Client, config: Arc<Config>) -> Result<()> {
         get(async move || metrics::page(shown.get().map(Arc::as_ref))),
     );
     // Every replica serves downloads.
-    let downloads = axum::serve(
-        TcpListener::bind(&config.listen[..]).await?,
-        download::routes(client.clone(), Arc::clone(&files)),
-    );
+    let downloads = download::listen(client.clone(), Arc::clone(&files), &config).await?;
     let status = axum::serve(TcpListener::bind(&config.metrics_listen[..]).await?, status);
 
     let lease =
@@ -101,7 +105,7 @@ async fn run(client: Client, config: Arc<Config>) -> Result<()> {
                 session::control(&fleet, triggers.sessions),
                 node::control(&fleet, triggers.nodes),
                 permits::control(&fleet),
-                archive::sweep(&fleet)
+                mover::sweep(&fleet)
             );
         };
         tokio::select! {

@@ -74,7 +74,7 @@ fn register(registry: &mut Registry, fleet: &Fleet) {
             .set(count as i64);
     }
 
-    let (ready, now) = (fleet.nodes_with_ready_agents(), Timestamp::now());
+    let now = Timestamp::now();
     for node in fleet
         .profiling_nodes
         .state()
@@ -99,8 +99,15 @@ fn register(registry: &mut Registry, fleet: &Fleet) {
         overdue.get_or_create(&labels).set(late.into());
         agent_ready
             .get_or_create(&labels)
-            .set(ready.contains(&name).into());
+            .set(fleet.has_ready_agent(&name).into());
     }
+    let backlog: Gauge = Gauge::default();
+    backlog.set(fleet.mover.backlog() as i64);
+    registry.register(
+        "store_backlog",
+        "Finished sessions whose files are yet to reach the store",
+        backlog,
+    );
     registry.register("sessions", "Sessions by phase", sessions);
     registry.register(
         "sessions_finished",

@@ -17,8 +17,8 @@ use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use crate::fleet::{Fleet, NodeMeta, Session, node_of};
-use crate::session::is_released;
+use crate::fleet::digest::SessionDigest;
+use crate::fleet::{Fleet, NodeMeta, lock, node_of};
 
 /// An agent may be away this long, as in an upgrade, before its status counts as stale.
 const AGENT_GRACE: Duration = Duration::from_secs(30);
@@ -86,12 +86,8 @@ async fn reconcile(node: Arc<NodeMeta>, fleet: Arc<Fleet>) -> Result<Action, Err
             .status
             .as_ref()
             .is_some_and(|status| !status.stored.is_empty());
-    let sessions = if busy {
-        fleet.sessions_by_uid()
-    } else {
-        HashMap::new()
-    };
-    let changes = spec_changes(&profiling_node, &sessions, stale);
+    let session = |uid: &str| fleet.sessions_by_uid.lock().get(uid).cloned();
+    let changes = spec_changes(&profiling_node, session, stale);
     if !changes.is_empty() {
         patch_spec(&fleet.client, &name, changes.into()).await?;
     }
@@ -124,7 +120,7 @@ fn note_troubles<'a>(
     node: &str,
     troubles: impl Iterator<Item = &'a str>,
 ) -> HashMap<String, Duration> {
-    let mut first_seen = fleet.first_seen();
+    let mut first_seen = lock(&fleet.first_seen);
     let earlier = first_seen.remove(node).unwrap_or_default();
     let since = |trouble: &str| {
         (
@@ -206,18 +202,12 @@ pub async fn patch_spec(client: &Client, node: &str, changes: Value) -> kube::Re
 /// The merge patch that brings a node's spec up to date.
 fn spec_changes(
     node: &ProfilingNode,
-    sessions: &HashMap<String, Arc<Session>>,
+    session: impl Fn(&str) -> Option<SessionDigest>,
     stale: bool,
 ) -> Map<String, Value> {
     let change_to = |(uid, grant): (&String, &Grant)| {
-        let session = sessions.get(&grant.session_uid);
-        let recorded = session.is_none_or(|session| {
-            session
-                .0
-                .iter()
-                .flat_map(|session| &session.status)
-                .any(is_released)
-        });
+        let session = session(&grant.session_uid);
+        let recorded = session.as_ref().is_none_or(|session| session.released);
         if recorded
             && run_of(node, uid)
                 .is_some_and(|run| run.phase == RunPhase::Finished && run.is_released())
@@ -230,11 +220,7 @@ fn spec_changes(
     };
     let grants: Map<String, Value> = node.spec.grants.iter().filter_map(change_to).collect();
 
-    let unwanted = |uid: &&String| {
-        sessions
-            .get(*uid)
-            .is_none_or(|session| is_archived(session))
-    };
+    let unwanted = |uid: &&String| session(uid).is_none_or(|session| session.archived);
     let discard: Vec<&String> = node
         .status
         .iter()
@@ -256,17 +242,6 @@ fn spec_changes(
         changes.insert("stale".into(), json!(stale.then_some(true)));
     }
     changes
-}
-
-fn is_archived(session: &Session) -> bool {
-    let mut statuses = session.0.iter().flat_map(|session| &session.status);
-    statuses.any(|status| {
-        !status.artifacts.is_empty()
-            && status
-                .artifacts
-                .iter()
-                .all(|artifact| !artifact.is_on_node())
-    })
 }
 
 #[cfg(test)]
@@ -291,7 +266,7 @@ mod tests {
             json!({"collector": "c", "method": "nodeLabel", "from": "2026-01-01T00:00:00Z"});
         let changes = spec_changes(
             &node(json!({"phase": "Finished", "paused": [paused]})),
-            &HashMap::new(),
+            |_| None,
             false,
         );
         assert_eq!(changes["grants"]["p"]["revoked"]["code"], "Cancelled");
@@ -300,7 +275,7 @@ mod tests {
         paused["until"] = json!("2026-01-01T00:00:05Z");
         let changes = spec_changes(
             &node(json!({"phase": "Finished", "paused": [paused]})),
-            &HashMap::new(),
+            |_| None,
             false,
         );
         assert_eq!(changes["grants"], json!({"p": null}));
@@ -308,13 +283,9 @@ mod tests {
 
     #[test]
     fn a_grant_and_its_files_stay_until_the_session_has_the_result() {
-        let session = serde_json::from_value(
-            json!({"metadata": {}, "spec": {}, "status": {"phase": "Releasing"}}),
-        )
-        .unwrap();
-        let sessions = [("s".to_owned(), Arc::new(session))].into();
+        let releasing = |_: &str| Some(SessionDigest::default());
         assert_eq!(
-            spec_changes(&node(json!({"phase": "Finished"})), &sessions, false),
+            spec_changes(&node(json!({"phase": "Finished"})), releasing, false),
             Map::new()
         );
     }

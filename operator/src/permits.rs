@@ -11,6 +11,7 @@ use gpuprof_diagnosis::{Code, Finding};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
 use serde_json::json;
 
 use crate::fleet::Fleet;
@@ -18,7 +19,7 @@ use crate::node::patch_spec;
 
 /// Time alone frees the place of a node whose agent is gone.
 const RESYNC: Duration = Duration::from_secs(5);
-/// A pass reads every node, so a burst of changes gets one.
+/// A burst of changes gets one pass.
 const SPACING: Duration = Duration::from_millis(50);
 const NODES_NAMED: usize = 5;
 
@@ -55,9 +56,10 @@ type Given = HashMap<String, PausePermit>;
 pub async fn control(fleet: &Fleet) {
     let mut given = Given::new();
     loop {
-        let cached = fleet.profiling_nodes.state();
+        let pausing = |(name, ()): (&str, &())| fleet.profiling_nodes.get(&ObjectRef::new(name));
+        let cached: Vec<_> = fleet.pausing.lock().iter().filter_map(pausing).collect();
         let nodes: Vec<&ProfilingNode> = cached.iter().flat_map(|node| &node.0).collect();
-        let limit = fleet.config.max_paused_nodes;
+        let limit = fleet.config.max_paused_nodes.of(fleet.nodes_with_gpus());
         for (node, permit) in answers(&nodes, &mut given, limit, Timestamp::now()) {
             // A merge patch keeps what it does not name.
             let permit = permit.map(|permit| {
@@ -78,6 +80,12 @@ pub async fn control(fleet: &Fleet) {
             .await
             .ok();
     }
+}
+
+/// Whether a pass has anything to count or to answer on this node.
+pub fn concerns(node: &ProfilingNode) -> bool {
+    let holds = node.status.iter().any(|status| status.hold.is_some());
+    holds || request_of(node).is_some() || node.spec.pause_permit.is_some()
 }
 
 fn request_of(node: &ProfilingNode) -> Option<&PauseRequest> {
@@ -110,12 +118,9 @@ fn is_paused(node: &ProfilingNode, given: &Given, now: Timestamp) -> bool {
 fn answers(
     nodes: &[&ProfilingNode],
     given: &mut Given,
-    limit: NodeLimit,
+    limit: usize,
     now: Timestamp,
 ) -> Vec<(String, Option<PausePermit>)> {
-    let with_gpus =
-        |node: &&&ProfilingNode| node.status.iter().any(|status| !status.gpus.is_empty());
-    let limit = limit.of(nodes.iter().filter(with_gpus).count());
     let paused = nodes.iter().filter(|node| is_paused(node, given, now));
     let mut paused: Vec<String> = paused.map(|node| node.name_any()).collect();
     paused.sort();
@@ -197,7 +202,7 @@ mod tests {
         limit: usize,
         now: i64,
     ) -> Vec<String> {
-        let answers = answers(nodes, given, NodeLimit::Count(limit), at(now)).into_iter();
+        let answers = answers(nodes, given, limit, at(now)).into_iter();
         let permits = answers.filter(|(_, permit)| {
             permit
                 .as_ref()

@@ -21,15 +21,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::{Stream, StreamExt};
 use gpuprof_cluster::delete_pod;
 use gpuprof_crds::{
-    Download, ENABLED, PROFILING_LABEL, ProfilingNode, ProfilingSession, ProfilingSessionStatus,
-    SESSION_LABEL, SessionPod,
+    Download, ProfilingNode, ProfilingSession, ProfilingSessionStatus, SESSION_LABEL, SessionPod,
 };
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_pause::collector::has_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
@@ -42,8 +40,11 @@ use serde_json::json;
 
 pub use conditions::is_released;
 pub use fit::Catalogue;
+pub use steer::Slices;
 
+use crate::config::Config;
 use crate::fleet::{Fleet, Session, node_of};
+use crate::mover;
 use crate::node::patch_spec;
 use decide::{Deed, Seen, decide};
 
@@ -81,7 +82,7 @@ pub async fn control(
         .await;
 }
 
-async fn reconcile(cached: &Session, fleet: &Fleet) -> Result<Action> {
+async fn reconcile(cached: &Session, fleet: &Arc<Fleet>) -> Result<Action> {
     let namespace = cached.namespace().unwrap_or_default();
     // A cache that lags behind our own last write would have us make a second pod.
     let Some(fresh) = Api::<Session>::namespaced(fleet.client.clone(), &namespace)
@@ -127,8 +128,8 @@ async fn reconcile(cached: &Session, fleet: &Fleet) -> Result<Action> {
     if session.spec.is_dry_run() {
         preview::conclude(&mut status);
     }
-    if !status.artifacts.is_empty() && status.download.is_none() {
-        status.download = Some(new_download(fleet)?);
+    if !status.artifacts.is_empty() {
+        status.download = Some(download(fleet, status.download.take())?);
     }
     let session = write_status(fleet, session, status, &seen).await?;
     let status = session.status.clone().unwrap_or_default();
@@ -150,14 +151,20 @@ async fn reconcile(cached: &Session, fleet: &Fleet) -> Result<Action> {
     if !status.phase.is_final() {
         return Ok(Action::requeue(POLL));
     }
-    let left = time_to_live(&session, Timestamp::now());
+    let left = time_to_live(&session, &fleet.config, Timestamp::now());
     if left == Some(Duration::ZERO) {
         let api: Api<Session> = Api::namespaced(fleet.client.clone(), &namespace);
         api.delete(&session.name_any(), &only(session.uid()))
             .await?;
         return Ok(Action::await_change());
     }
-    archive(fleet, session, &seen).await?;
+    if let Some(artifacts) = mover::moved(fleet, &session) {
+        let status = ProfilingSessionStatus {
+            artifacts,
+            ..status
+        };
+        write_status(fleet, session, status, &seen).await?;
+    }
     Ok(left.map_or_else(Action::await_change, Action::requeue))
 }
 
@@ -187,27 +194,19 @@ async fn look(fleet: &Fleet, session: &ProfilingSession) -> Result<Seen> {
         }
         None => None,
     };
-    let mut eligible = Vec::new();
+    let (mut eligible, mut bytes_kept) = (fit::Eligible::default(), 0);
     if !status.phase.is_final() && pod.as_ref().and_then(node_of).is_none() {
         let (mut selector, pin): (BTreeMap<String, String>, Option<String>) =
             pod::placement(&session.spec);
         // A copy's template is at hand only until its pod is made.
         let of_pod = pod.iter().flat_map(|pod| &pod.spec);
         selector.extend(of_pod.flat_map(|spec| spec.node_selector.clone()).flatten());
-        selector.insert(PROFILING_LABEL.into(), ENABLED.into());
-        let nodes = fleet.nodes.state_filter(|node| {
-            has_all(node.labels(), &selector)
-                && pin.as_ref().is_none_or(|pin| *pin == node.name_any())
-        });
-        eligible = nodes
-            .iter()
-            .map(|node| {
-                fleet
-                    .profiling_node(&node.name_any())
-                    .and_then(|node| node.status)
-                    .unwrap_or_default()
-            })
-            .collect();
+        // Once there is a pod, it matters only whether there is any node.
+        let limit = if pod.is_some() { 1 } else { usize::MAX };
+        eligible = fit::Eligible::of(&fleet.candidates(&selector, pin.as_deref(), limit));
+        if pod.is_none() && fleet.config.max_namespace_mib > 0 {
+            bytes_kept = fleet.bytes_kept_by(&session.namespace().unwrap_or_default());
+        }
     }
     let mut warnings = Vec::new();
     if let Some(pod) = pod.as_ref().filter(|pod| waiting::lacks_sandbox(pod)) {
@@ -227,6 +226,7 @@ async fn look(fleet: &Fleet, session: &ProfilingSession) -> Result<Seen> {
         strays,
         node,
         eligible,
+        bytes_kept,
     })
 }
 
@@ -285,14 +285,20 @@ async fn create_pod(
     Ok(())
 }
 
-fn new_download(fleet: &Fleet) -> Result<Download> {
-    let mut token = [0; 32];
-    getrandom::fill(&mut token).map_err(anyhow::Error::msg)?;
-    let namespace = fleet.client.default_namespace().to_owned();
+/// An earlier token stays, but the way to the operator can change with an upgrade.
+fn download(fleet: &Fleet, earlier: Option<Download>) -> Result<Download> {
+    let token = match earlier {
+        Some(earlier) => earlier.token,
+        None => {
+            let mut token = [0; 32];
+            getrandom::fill(&mut token).map_err(anyhow::Error::msg)?;
+            hex::encode(token)
+        }
+    };
     Ok(Download {
-        namespace,
+        namespace: fleet.client.default_namespace().to_owned(),
         service: fleet.config.service.clone(),
-        token: hex::encode(token),
+        token,
     })
 }
 
@@ -395,34 +401,10 @@ async fn refuse_unreadable(
     Ok(Action::await_change())
 }
 
-/// Moves the files from the node to the store. Until that works, they stay where they are.
-async fn archive(fleet: &Fleet, session: ProfilingSession, seen: &Seen) -> Result<()> {
-    let Some(archive) = &fleet.files.archive else {
-        return Ok(());
-    };
-    let (uid, mut status) = (
-        session.uid().unwrap_or_default(),
-        session.status.clone().unwrap_or_default(),
-    );
-    let node = status.node.clone().unwrap_or_default();
-    for artifact in status
-        .artifacts
-        .iter_mut()
-        .filter(|artifact| artifact.is_on_node())
-    {
-        if let Some(contents) = fleet.files.open(&uid, &node, artifact).await? {
-            artifact.location = archive
-                .put(&uid, artifact, contents)
-                .await
-                .context("cannot move a file to the store")?;
-        }
-    }
-    write_status(fleet, session, status, seen).await.map(drop)
-}
-
-fn time_to_live(session: &ProfilingSession, now: Timestamp) -> Option<Duration> {
+fn time_to_live(session: &ProfilingSession, config: &Config, now: Timestamp) -> Option<Duration> {
     let age = now.as_second() - session.status.as_ref()?.finished_at.as_ref()?.0.as_second();
-    let left = i64::from(session.spec.ttl_seconds_after_finished?) - age;
+    let own = session.spec.ttl_seconds_after_finished;
+    let left = i64::from(own.or(config.default_ttl_seconds)?) - age;
     // The controller's timers reach only so far.
     Some(Duration::from_secs(left.clamp(0, 86_400).unsigned_abs()))
 }

@@ -32,7 +32,7 @@ enum Task {
     },
     /// Run sessions under random faults, and fail if a node is left paused.
     Soak(soak::Options),
-    /// Write the CRDs and the reference pages from the code.
+    /// Write the CRDs, the values' schema, the plain manifests and the reference pages.
     Generate,
     /// Install the tools that the tests need.
     Setup,

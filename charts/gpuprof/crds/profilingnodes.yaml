@@ -223,6 +223,12 @@ spec:
                 - code
                 - summary
                 type: object
+              certificateSha256:
+                description: >-
+                  The SHA-256, in hex, of the TLS certificate with which the agent serves those
+                  files. It changes when the agent starts.
+                nullable: true
+                type: string
               driver:
                 description: The driver's version.
                 nullable: true

@@ -440,7 +440,9 @@ spec:
                 - message: set at most one of version, image and path
                   rule: "[has(self.version), has(self.image), has(self.path)].filter(set, set).size() <= 1"
               ttlSecondsAfterFinished:
-                description: Deletes the session and its files this long after it finishes.
+                description: >-
+                  Deletes the session and its files this long after it finishes. By default, the
+                  chart's storage.defaultTtlSeconds.
                 format: uint32
                 maximum: 2147483647.0
                 minimum: 0.0
@@ -598,7 +600,7 @@ spec:
                     description: The operator's namespace.
                     type: string
                   service:
-                    description: Its Service and port, as the API server's proxy names them.
+                    description: Its Service with scheme and port, as the API server's proxy names them.
                     type: string
                   token:
                     description: Whoever can read this may download the files.

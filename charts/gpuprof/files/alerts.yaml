@@ -77,8 +77,20 @@ groups:
             whose agent dies may not be undone.
           runbook: docs/alerts.md#gpuprofoperatordown
 
+      - alert: GpuprofStoreBehind
+        expr: max(gpuprof_store_backlog) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Reports are not reaching the store.
+          description: >-
+            Finished sessions have had files waiting on their nodes for 30 minutes.
+            They can be downloaded, but would go with those nodes.
+          runbook: docs/alerts.md#gpuprofstorebehind
+
       # A source for inhibit rules. It lasts two minutes beyond the hold, for the exporter's first
-      # scrapes, and gives way as soon as the pause has gone wrong. It reads the two alerts above,
+      # scrapes, and gives way as soon as the pause has gone wrong. It reads the two collector alerts,
       # so it has to follow them.
       - alert: GpuProfilingInProgress
         expr: |

@@ -5,10 +5,23 @@ app.kubernetes.io/name: gpuprof
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with omit (.Values.commonLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/version" "app.kubernetes.io/managed-by" "app.kubernetes.io/component" }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "gpuprof.image" -}}
 {{ required "set image.repository to where you pushed gpuprof's image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Takes (list root component component-values). gpuprof's own labels win, since selectors rest on them. */}}
+{{- define "gpuprof.podMetadata" -}}
+{{- $values := index . 2 }}
+{{- $own := set (include "gpuprof.labels" (index . 0) | fromYaml) "app.kubernetes.io/component" (index . 1) }}
+labels:
+  {{- merge $own ($values.podLabels | default dict) | toYaml | nindent 2 }}
+annotations: {{ $values.podAnnotations | default dict | toJson }}
 {{- end }}
 
 {{/* The known collectors, with the values' changes. */}}
@@ -36,7 +49,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Takes (list root component-values). */}}
 {{- define "gpuprof.placement" -}}
 {{- $root := index . 0 }}
-{{- $placement := pick (index . 1) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- $placement := pick (index . 1) "nodeSelector" "tolerations" "affinity" "priorityClassName" "topologySpreadConstraints" }}
 {{- range $field, $value := set $placement "imagePullSecrets" $root.Values.imagePullSecrets }}
 {{- if $value }}
 {{ dict $field $value | toYaml }}

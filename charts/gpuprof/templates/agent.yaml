@@ -10,13 +10,10 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpuprof, app.kubernetes.io/component: agent}
   updateStrategy:
     # No surge: two agents on a node would both keep its hold.
-    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+    rollingUpdate: {maxUnavailable: {{ .Values.agent.maxUnavailable | default "10%" }}, maxSurge: 0}
   template:
     metadata:
-      labels:
-        {{- include "gpuprof.labels" . | nindent 8 }}
-        app.kubernetes.io/component: agent
-      annotations: {{ .Values.agent.podAnnotations | toJson }}
+      {{- include "gpuprof.podMetadata" (list . "agent" .Values.agent) | trim | nindent 6 }}
     spec:
       serviceAccountName: gpuprof-agent
       # To see who has a GPU open, and to end a session's processes.
@@ -56,8 +53,12 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: RUST_LOG, value: {{ .Values.logLevel | quote }}}
+            {{- range .Values.agent.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 9464}
+            - {name: files, containerPort: 9465}
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 1

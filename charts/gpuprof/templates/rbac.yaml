@@ -8,7 +8,7 @@ metadata:
   labels:
     {{- include "gpuprof.labels" $ | nindent 4 }}
   annotations:
-    {{- include "gpuprof.removedLast" $ | nindent 4 }}
+    {{- merge (include "gpuprof.removedLast" $ | fromYaml) ((get $.Values .).serviceAccountAnnotations | default dict) | toYaml | nindent 4 }}
 {{- end }}
 {{ include "gpuprof.role" (dict "root" . "name" "gpuprof-agent" "namespaced" false) }}
 # admission.yaml keeps each agent's writes to its own node.
@@ -56,17 +56,23 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [list]}
   # To undo an overdue label pause, and to mark a node whose agent is away.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
-  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  {{- if and .Values.storage.url (not .Values.storage.volume) }}
+  # Its UID names this cluster's folder in the bucket.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  {{- end }}
 {{ include "gpuprof.role" (dict "root" . "name" "gpuprof-operator" "namespaced" true) }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuprof-operator], verbs: [get, patch, update]}
+  # For a token that only one node's agent accepts.
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [gpuprof-operator], verbs: [create]}
   # The pre-delete hook stops the operator first.
   - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [gpuprof-operator], verbs: [patch]}
 {{ include "gpuprof.role" (dict "root" . "name" "gpuprof-downloads" "namespaced" true "group" "system:authenticated") }}
 # Anyone may ask. The operator answers only to the token in a session's status.
 rules:
-  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["gpuprof-downloads:http"], verbs: [get]}
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:gpuprof-downloads:https"], verbs: [get]}
 ---
 # Not part of `view`: to read a session is to download its report, which holds command lines and code.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -13,7 +13,7 @@ spec:
   backoffLimit: 2
   template:
     metadata:
-      annotations: {{ .Values.operator.podAnnotations | toJson }}
+      {{- include "gpuprof.podMetadata" (list . "uninstall" .Values.operator) | trim | nindent 6 }}
     spec:
       restartPolicy: Never
       serviceAccountName: gpuprof-operator

@@ -27,7 +27,7 @@ pub use image::{
 pub use label::{PAUSED, UndoRecord, Undone, stands, undo_records};
 pub use pods::{PodId, delete_pod, end_pods, is_session_pod, list_pods, read_pod};
 pub use selection::{barring_taint, busy_node, is_daemon, obstacle};
-pub use watch::cache;
+pub use watch::{cache, object_of, observed_cache};
 
 use crate::image::PodEdit;
 use crate::label::Edit;

@@ -1,7 +1,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Resource};
@@ -9,6 +9,8 @@ use serde::de::DeserializeOwned;
 
 /// Short and fixed: a pause may be waiting on the watch.
 const RETRY_DELAY: Duration = Duration::from_secs(2);
+/// A page is held whole and untrimmed, so its size sets the peak of memory.
+const PAGE_SIZE: u32 = 100;
 
 /// Keeps a cache of objects, each cut down by `trim`, through any error.
 ///
@@ -23,12 +25,40 @@ pub fn cache<K>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
+    let trim = move |event: &mut watcher::Event<K>| object_of(event).into_iter().for_each(trim);
+    observed_cache(api, selection, trim, touched)
+}
+
+/// The object that an event is about, if there is one.
+pub fn object_of<K>(event: &mut watcher::Event<K>) -> Option<&mut K> {
+    match event {
+        watcher::Event::Apply(object)
+        | watcher::Event::InitApply(object)
+        | watcher::Event::Delete(object) => Some(object),
+        watcher::Event::Init | watcher::Event::InitDone => None,
+    }
+}
+
+/// A [`cache`] whose events pass through `observe` first, which may cut their objects down.
+pub fn observed_cache<K>(
+    api: Api<K>,
+    selection: watcher::Config,
+    mut observe: impl FnMut(&mut watcher::Event<K>) + Send + 'static,
+    touched: impl Fn(Option<&K>) + Send + 'static,
+) -> Store<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
     let (reader, writer) = reflector::store();
-    let trim = move |object: &mut K| {
-        object.meta_mut().managed_fields = None;
-        trim(object);
+    let observed = move |mut event: watcher::Event<K>| {
+        if let Some(object) = object_of(&mut event) {
+            object.meta_mut().managed_fields = None;
+        }
+        observe(&mut event);
+        event
     };
-    let mut events = watcher(api, selection).modify(trim).reflect(writer).boxed();
+    let events = watcher(api, selection.page_size(PAGE_SIZE)).map_ok(observed);
+    let mut events = events.reflect(writer).boxed();
     let store = reader.clone();
     tokio::spawn(async move {
         while let Some(event) = events.next().await {

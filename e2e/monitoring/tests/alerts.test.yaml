@@ -113,3 +113,15 @@ tests:
         exp_samples: &down
           - {labels: 'ALERTS{alertname="GpuprofOperatorDown", alertstate="firing", severity="warning"}', value: 1}
       - {expr: ALERTS, eval_time: 40m, exp_samples: *down}
+
+  - name: a store that stays behind alerts, and a large upload does not
+    interval: 1m
+    input_series:
+      - {series: gpuprof_operator_leader, values: 1x80}
+      - {series: gpuprof_store_backlog, values: 1x20 0x5 2x50}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[50m])', eval_time: 50m}
+      - expr: ALERTS
+        eval_time: 60m
+        exp_samples:
+          - {labels: 'ALERTS{alertname="GpuprofStoreBehind", alertstate="firing", severity="warning"}', value: 1}

@@ -66,6 +66,8 @@ enum Cli {
     DevicePlugin,
     /// Offer them through dynamic resource allocation.
     DraDriver,
+    /// Listen on a Unix socket, and copy the standard input to whoever connects.
+    Speak { socket: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -124,6 +126,15 @@ fn run() -> Result<u8> {
         Cli::Daemon(options) => daemon::run(&options),
         Cli::DevicePlugin => device_plugin::run(),
         Cli::DraDriver => dra_driver::run(),
+        Cli::Speak { socket } => programs::speaker::run(&socket),
+    }
+}
+
+/// Tells the benchmark when something happens, if it has asked.
+fn stamp(event: &str) {
+    if std::env::var_os("GPU_SIM_STAMPS").is_some() {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        println!("stamp {event} {}", now.as_millis());
     }
 }
 

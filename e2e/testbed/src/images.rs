@@ -32,6 +32,8 @@ pub const BUSYBOX: &str = "localhost/busybox:e2e";
 const PAUSE: &str = "localhost/pause:e2e";
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+/// For the operator to reach an object store.
+const AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 const LOADER: &str = "ld-linux-x86-64.so.2";
 
 /// What our programs link, and what NVML and ncu load besides.
@@ -62,7 +64,11 @@ pub(crate) fn gpuprof(profile: Profile, name: &str) -> Result<Image> {
             program.display()
         );
     }
-    let mut layers = vec![glibc()?];
+    let authorities = Content::Copy(gpuprof_tools::system(AUTHORITIES)?);
+    let mut layers = vec![
+        glibc()?,
+        Layer::from([(AUTHORITIES[1..].into(), authorities)]),
+    ];
     for name in [
         "gpuprof-runner",
         "gpuprof-undo",

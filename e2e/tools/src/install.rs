@@ -11,6 +11,7 @@ use crate::{cache, prometheus, system};
 /// Each Debian package, with a program or file that shows it is there.
 const DEBIAN: &[(&str, &str)] = &[
     ("busybox-static", "busybox"),
+    ("ca-certificates", "/etc/ssl/certs/ca-certificates.crt"),
     ("conntrack", "conntrack"),
     ("containerd", "/usr/bin/containerd"),
     ("containernetworking-plugins", "/usr/lib/cni/bridge"),
@@ -26,6 +27,7 @@ const DEBIAN: &[(&str, &str)] = &[
     ("netbase", "/etc/protocols"),
     ("openssl", "openssl"),
     ("procps", "pgrep"),
+    ("psmisc", "fuser"),
     ("runc", "runc"),
     ("shellcheck", "shellcheck"),
     ("systemd", "/lib/systemd/systemd"),
@@ -56,6 +58,19 @@ const KUBERNETES: Environment = Environment {
     dependencies: true,
 };
 
+const HELPERS: Environment = Environment {
+    folder: "helpers",
+    packages: &["seaweedfs=4.18", "cargo-deny=0.19.0", "ripgrep=15.2"],
+    dependencies: true,
+};
+
+/// A compiler that links against the oldest C library that the release supports.
+const OLD_GLIBC: Environment = Environment {
+    folder: "glibc-2.28",
+    packages: &["gcc_impl_linux-64=13.3", "sysroot_linux-64=2.28"],
+    dependencies: true,
+};
+
 /// Nsight's dependencies are for its graphical interface.
 const fn nsight(folder: &'static str, packages: &'static [&'static str]) -> Environment {
     Environment {
@@ -77,6 +92,8 @@ pub enum Purpose {
     Cluster,
     /// Those, and every test.
     Tests,
+    /// Building a release, which needs nothing from apt.
+    Release,
 }
 
 /// Quick and silent when nothing is missing.
@@ -93,10 +110,14 @@ pub fn install(purpose: Purpose) -> Result<()> {
     let for_tests = DEBIAN_FOR_TESTS.iter();
     let debian = (DEBIAN.iter())
         .chain(for_tests.filter(|_| purpose == Purpose::Tests))
-        .filter(|(_, sign)| system(sign).is_err());
+        .filter(|(_, sign)| purpose != Purpose::Release && system(sign).is_err());
     let debian: Vec<&str> = debian.map(|(package, _)| *package).collect();
     let mut conda = vec![&KUBERNETES, &CLUSTER_NSIGHT];
-    conda.extend(OTHER_NSIGHT.iter().filter(|_| purpose == Purpose::Tests));
+    match purpose {
+        Purpose::Cluster => {}
+        Purpose::Tests => conda.extend(OTHER_NSIGHT.iter().chain([&HELPERS])),
+        Purpose::Release => conda = vec![&KUBERNETES, &OLD_GLIBC],
+    }
     conda.retain(|environment| !environment.is_in(&cache));
     let needs_prometheus = purpose == Purpose::Tests
         && PROMETHEUS

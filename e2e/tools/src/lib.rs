@@ -55,7 +55,26 @@ pub fn prometheus(program: &str) -> Result<PathBuf> {
 
 /// A program of the Kubernetes tool set, such as `kubectl` or `helm`.
 pub fn kubernetes(program: &str) -> Result<PathBuf> {
-    let path = cache()?.join("kubernetes/bin").join(program);
+    installed("kubernetes", program)
+}
+
+/// `weed`, `cargo-deny` or `rg`.
+pub fn helper(program: &str) -> Result<PathBuf> {
+    installed("helpers", program)
+}
+
+/// A program of the tool chain for glibc 2.28, such as `gcc`.
+pub fn for_old_glibc(program: &str) -> Result<PathBuf> {
+    installed("glibc-2.28", &format!("x86_64-conda-linux-gnu-{program}"))
+}
+
+/// The folder that has glibc 2.28's loader and libraries.
+pub fn old_glibc() -> Result<PathBuf> {
+    Ok(cache()?.join("glibc-2.28/x86_64-conda-linux-gnu/sysroot/lib64"))
+}
+
+fn installed(folder: &str, program: &str) -> Result<PathBuf> {
+    let path = cache()?.join(folder).join("bin").join(program);
     ensure!(
         path.is_file(),
         "{program} is missing: run `cargo xtask setup`"

@@ -1,5 +1,6 @@
 //! Takes the run's files in, and judges the run by them.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use gpuprof_crds::{Artifact, KernelSummary, RunSummary};
@@ -48,13 +49,19 @@ async fn take_in(run: &Run, gate: &mut Gate) -> Result<(), Finding> {
         return Err(gate.refusal());
     };
     run.set(|run| run.artifacts.clear());
+    let mut too_large = None;
     for file in FileKind::ALL
         .into_iter()
         .filter_map(|kind| files.iter().find(|file| file.kind == kind))
     {
+        if let Err(cause) = check_size(*file, run.agent.config.max_report_mib) {
+            too_large.get_or_insert(cause);
+            continue;
+        }
         let artifact = fetch(run, gate, *file).await?;
         run.set(|run| run.artifacts.push(artifact));
     }
+    too_large.map_or(Ok(()), Err)?;
 
     let status = run.status();
     let facts = RunFacts {
@@ -104,25 +111,28 @@ async fn take_in(run: &Run, gate: &mut Gate) -> Result<(), Finding> {
     verdict::judge(&ended, causes)
 }
 
+fn not_stored(file: File, why: impl Display) -> Finding {
+    let summary = format!("The node could not keep {}: {why}.", file.kind.file_name());
+    Finding::new(Code::REPORT_NOT_STORED, summary)
+}
+
+fn check_size(file: File, max_report_mib: u64) -> Result<(), Finding> {
+    let (limit_mib, whose) = match file.kind {
+        FileKind::Log => (MAX_LOG_BYTES >> 20, "the limit"),
+        FileKind::Summary => (MAX_SUMMARY_BYTES >> 20, "the limit"),
+        FileKind::Report | FileKind::Timeline => (max_report_mib, "storage.maxReportMiB"),
+    };
+    match file.bytes.div_ceil(1 << 20) {
+        mib if mib > limit_mib => Err(not_stored(
+            file,
+            format!("it has {mib} MiB, and {whose} is {limit_mib}"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 async fn fetch(run: &Run, gate: &mut Gate, file: File) -> Result<Artifact, Finding> {
     let name = file.kind.file_name();
-    let not_stored = |why: String| {
-        Finding::new(
-            Code::REPORT_NOT_STORED,
-            format!("The node could not keep {name}: {why}."),
-        )
-    };
-    let limit = match file.kind {
-        FileKind::Log => MAX_LOG_BYTES,
-        FileKind::Summary => MAX_SUMMARY_BYTES,
-        FileKind::Report | FileKind::Timeline => run.agent.config.max_report_mib << 20,
-    };
-    if file.bytes > limit {
-        return Err(not_stored(format!(
-            "it has {} bytes, and the limit is {limit}",
-            file.bytes
-        )));
-    }
     gate.send(&Request::Send { kind: file.kind }).await?;
     let session = &run.grant.session_uid;
     let sha256 = run
@@ -130,7 +140,7 @@ async fn fetch(run: &Run, gate: &mut Gate, file: File) -> Result<Artifact, Findi
         .store
         .take(session, name, file.bytes, gate.bytes())
         .await
-        .map_err(|error| not_stored(error.to_string()))?;
+        .map_err(|error| not_stored(file, error))?;
     let location = Artifact::node_location(&run.agent.config.node, session, name);
     Ok(Artifact {
         name: name.to_owned(),

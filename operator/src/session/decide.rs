@@ -1,8 +1,8 @@
 //! What a session's status is, and what to do next. No I/O.
 
 use gpuprof_crds::{
-    Copied, Grant, HoldState, Phase, ProfilingNode, ProfilingNodeStatus, ProfilingSession,
-    ProfilingSessionStatus, RunPhase, RunStatus, SessionPod,
+    Copied, Grant, HoldState, Phase, ProfilingNode, ProfilingSession, ProfilingSessionStatus,
+    RunPhase, RunStatus, SessionPod,
 };
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_nsight::ClockControl;
@@ -14,6 +14,7 @@ use kube::ResourceExt;
 use super::startup::{self, Trouble};
 use super::{fit, pod, waiting};
 use crate::config::Config;
+use crate::fleet::digest::Hardware;
 use crate::fleet::node_of;
 use crate::node::run_of;
 
@@ -29,7 +30,9 @@ pub struct Seen {
     pub strays: Vec<Pod>,
     pub node: Option<ProfilingNode>,
     /// The enabled nodes that fit the template's nodeSelector. Filled only while the pod has no node.
-    pub eligible: Vec<ProfilingNodeStatus>,
+    pub eligible: fit::Eligible,
+    /// The size of the files of the namespace's sessions. Filled only while it has a quota and there is no pod.
+    pub bytes_kept: u64,
     /// What came of copying the workload. Filled only while a copy has no pod.
     pub copied: Option<Result<Copied, Finding>>,
     /// The pod's warning Events. Filled only while it has no sandbox.
@@ -133,6 +136,11 @@ impl Decision<'_> {
         if !allowed.is_empty() && !allowed.contains(&self.session.namespace().unwrap_or_default()) {
             return Err(Code::NAMESPACE_NOT_ALLOWED.into());
         }
+        let (kept_mib, quota_mib) = (seen.bytes_kept >> 20, self.config.max_namespace_mib);
+        if quota_mib > 0 && kept_mib >= quota_mib {
+            let evidence = format!("they keep {kept_mib} MiB, and the limit is {quota_mib}");
+            return Err(Finding::from(Code::STORAGE_QUOTA_EXCEEDED).with_evidence(evidence));
+        }
         if let Some(copied) = &seen.copied {
             self.status.copy = Some(copied.clone()?);
         }
@@ -158,8 +166,7 @@ impl Decision<'_> {
             )
         })?;
         let Some(node_name) = node_of(pod) else {
-            let trouble =
-                waiting::unscheduled(pod, !seen.eligible.is_empty(), recorded.attempt > 1);
+            let trouble = waiting::unscheduled(pod, seen.eligible.any, recorded.attempt > 1);
             self.status.cause = trouble.map(Trouble::passing).transpose()?;
             return Ok(None);
         };
@@ -171,7 +178,12 @@ impl Decision<'_> {
             .filter(|node| !node.spec.stale)
             .and_then(|node| node.status.as_ref());
         let needed = match node {
-            Some(node) => fit::for_node(spec, node, self.config.catalogue(spec), &recorded)?,
+            Some(node) => fit::for_node(
+                spec,
+                &Hardware::of(node),
+                self.config.catalogue(spec),
+                &recorded,
+            )?,
             None => recorded.clone(),
         };
         let lacks_shell = !recorded.stand_in_shell && startup::lacks_shell(pod);

@@ -1,10 +1,40 @@
 //! Which capability and which profiler a node needs. No I/O.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use gpuprof_crds::{ProfilingNodeStatus, ProfilingSessionSpec, SessionPod};
+use gpuprof_crds::{ProfilingSessionSpec, SessionPod};
 use gpuprof_diagnosis::{Access, Code, Finding};
 use serde::Deserialize;
+
+use crate::fleet::digest::{Candidate, Hardware};
+
+/// The nodes that a pod could go to.
+#[derive(Default)]
+pub struct Eligible {
+    pub any: bool,
+    /// How many have each kind of hardware.
+    pub kinds: Vec<(Arc<Hardware>, usize)>,
+}
+
+impl Eligible {
+    pub fn of(nodes: &[Candidate]) -> Self {
+        let mut kinds: Vec<(Arc<Hardware>, usize)> = Vec::new();
+        for gpus in nodes.iter().flat_map(|node| &node.gpus) {
+            match kinds
+                .iter_mut()
+                .find(|(it, _)| Arc::ptr_eq(it, &gpus.hardware))
+            {
+                Some((_, count)) => *count += 1,
+                None => kinds.push((Arc::clone(&gpus.hardware), 1)),
+            }
+        }
+        Self {
+            any: !nodes.is_empty(),
+            kinds,
+        }
+    }
+}
 
 /// The chart's `tools.ncu` or `tools.nsys`, most preferred first.
 #[derive(Clone, Debug)]
@@ -27,11 +57,7 @@ impl Catalogue {
     }
 
     /// With no node, the release that is preferred.
-    fn image(
-        &self,
-        version: Option<&str>,
-        node: Option<&ProfilingNodeStatus>,
-    ) -> Result<String, Finding> {
+    fn image(&self, version: Option<&str>, node: Option<&Hardware>) -> Result<String, Finding> {
         let asked = |entry: &&Entry| {
             version.is_none_or(|version| numbers(&entry.version).starts_with(&numbers(version)))
         };
@@ -51,11 +77,7 @@ impl Catalogue {
             None => Code::NO_FITTING_TOOL.into(),
         };
         if let Some(node) = node {
-            let capability = node
-                .gpus
-                .iter()
-                .find_map(|gpu| gpu.compute_capability.as_deref())
-                .unwrap_or("unknown");
+            let capability = node.compute_capabilities.first().map_or("unknown", |it| it);
             finding = finding.with_evidence(format!(
                 "the node has driver {} and compute capability {capability}",
                 node.driver.as_deref().unwrap_or("unknown")
@@ -72,12 +94,8 @@ impl Catalogue {
 
 impl Entry {
     /// What is unknown rules nothing out.
-    fn fits(&self, node: &ProfilingNodeStatus) -> bool {
-        let mut capabilities = node
-            .gpus
-            .iter()
-            .filter_map(|gpu| gpu.compute_capability.as_deref())
-            .map(major_minor);
+    fn fits(&self, node: &Hardware) -> bool {
+        let mut capabilities = node.compute_capabilities.iter().map(|it| major_minor(it));
         node.driver
             .as_deref()
             .is_none_or(|driver| numbers(driver) >= vec![self.min_driver])
@@ -109,7 +127,7 @@ fn numbers(version: &str) -> Vec<u32> {
 
 pub fn tool_image(
     spec: &ProfilingSessionSpec,
-    node: Option<&ProfilingNodeStatus>,
+    node: Option<&Hardware>,
     catalogue: &Catalogue,
 ) -> Result<Option<String>, Finding> {
     let tool = spec.tool.clone().unwrap_or_default();
@@ -122,17 +140,12 @@ pub fn tool_image(
 /// `pod`, changed as this node needs it.
 pub fn for_node(
     spec: &ProfilingSessionSpec,
-    node: &ProfilingNodeStatus,
+    node: &Hardware,
     catalogue: &Catalogue,
     pod: &SessionPod,
 ) -> Result<SessionPod, Finding> {
-    let access = node
-        .gpus
-        .iter()
-        .filter(|_| spec.needs_counters())
-        .filter_map(|gpu| gpu.access)
-        .max()
-        .unwrap_or(pod.access);
+    let most = node.access.last().filter(|_| spec.needs_counters());
+    let access = most.copied().unwrap_or(pod.access);
     Ok(SessionPod {
         access,
         tool_image: tool_image(spec, Some(node), catalogue)?,
@@ -143,7 +156,7 @@ pub fn for_node(
 /// The first pod: what most of the eligible nodes need, so that it is seldom made again.
 pub fn expected(
     spec: &ProfilingSessionSpec,
-    eligible: &[ProfilingNodeStatus],
+    eligible: &Eligible,
     catalogue: &Catalogue,
 ) -> Result<SessionPod, Finding> {
     let guess = SessionPod {
@@ -155,12 +168,10 @@ pub fn expected(
         stand_in_shell: false,
     };
     let mut votes: BTreeMap<(Access, Option<String>), usize> = BTreeMap::new();
-    for pod in eligible
-        .iter()
-        .filter(|node| !node.gpus.is_empty())
-        .flat_map(|node| for_node(spec, node, catalogue, &guess))
-    {
-        *votes.entry((pod.access, pod.tool_image)).or_default() += 1;
+    for (hardware, count) in &eligible.kinds {
+        if let Ok(pod) = for_node(spec, hardware, catalogue, &guess) {
+            *votes.entry((pod.access, pod.tool_image)).or_default() += count;
+        }
     }
     // Of equals the last wins, so the order is reversed for the least privilege.
     let winner = votes.into_iter().rev().max_by_key(|(_, count)| *count);
@@ -175,12 +186,9 @@ pub fn expected(
 
 /// The pod to try if the namespace refuses the first one's capability, which was only a guess:
 /// the session's affinity or GPUs may lead it to a node that needs none.
-pub fn without_capability(
-    first: &SessionPod,
-    eligible: &[ProfilingNodeStatus],
-) -> Option<SessionPod> {
-    let mut gpus = eligible.iter().flat_map(|node| &node.gpus);
-    let may_do_without = gpus.any(|gpu| gpu.access == Some(Access::Open));
+pub fn without_capability(first: &SessionPod, eligible: &Eligible) -> Option<SessionPod> {
+    let mut kinds = eligible.kinds.iter();
+    let may_do_without = kinds.any(|(kind, _)| kind.access.contains(&Access::Open));
     (first.attempt == 1 && first.access != Access::Open && may_do_without).then(|| SessionPod {
         access: Access::Open,
         ..first.clone()

@@ -17,12 +17,16 @@ use gpuprof_diagnosis::{Code, Finding, GpuReadiness, State};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
+use tokio::sync::Mutex;
 
 use super::{decide, fit};
 use crate::config::Config;
 use crate::fleet::Fleet;
+use crate::fleet::digest::Hardware;
 
 const MAX_NODES: usize = 50;
+const NODES_A_PAGE: u32 = 100;
+static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
 
 /// `pod` is as admission has left it.
 pub async fn look(
@@ -31,18 +35,26 @@ pub async fn look(
     pod: &Pod,
     wanted: &SessionPod,
 ) -> Result<Preview> {
-    // The fleet's cache has no taints. The API server's cache is fresh enough.
-    let enabled = ListParams::default()
+    // The fleet's cache has no taints, and all Nodes together would not fit in memory.
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let mut enabled = ListParams::default()
         .labels(&format!("{PROFILING_LABEL}={ENABLED}"))
-        .match_any();
-    let nodes = Api::<Node>::all(fleet.client.clone())
-        .list(&enabled)
-        .await?;
-    let fitting = nodes.iter().filter(|node| placement::fits(pod, node));
-    Ok(rank(fitting.map(|node| {
-        let published = fleet.profiling_node(&node.name_any());
-        on_node(spec, wanted, node, published.as_ref(), &fleet.config)
-    })))
+        .limit(NODES_A_PAGE);
+    let mut nodes = Vec::new();
+    loop {
+        let page = Api::<Node>::all(fleet.client.clone())
+            .list(&enabled)
+            .await?;
+        let fitting = page.iter().filter(|node| placement::fits(pod, node));
+        nodes.extend(fitting.map(|node| {
+            let published = fleet.profiling_node(&node.name_any());
+            on_node(spec, wanted, node, published.as_ref(), &fleet.config)
+        }));
+        enabled.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if enabled.continue_token.is_none() {
+            return Ok(rank(nodes.into_iter()));
+        }
+    }
 }
 
 /// Ends the dry run as soon as it has a preview, or a cause that a real session would have met.
@@ -108,7 +120,7 @@ fn on_node(
         };
         return refused(State::Blocked, none.unwrap_or_else(ruled_out));
     };
-    let pod = match fit::for_node(spec, status, config.catalogue(spec), wanted) {
+    let pod = match fit::for_node(spec, &Hardware::of(status), config.catalogue(spec), wanted) {
         Ok(pod) => pod,
         Err(cause) => return refused(State::Blocked, cause),
     };

@@ -2,23 +2,48 @@
 
 mod choice;
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use gpuprof_cluster::dra::Published;
 use gpuprof_crds::ProfilingSession;
 use gpuprof_diagnosis::Finding;
-use gpuprof_pause::collector::has_all;
-use k8s_openapi::api::core::v1::Node;
 use kube::api::PostParams;
-use kube::{Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use super::pod::{GPU_RESOURCE, list, object};
 use super::startup::{self, Trouble};
 use crate::fleet::Fleet;
-use choice::{Candidate, Choice, Claim};
+use crate::fleet::digest::Candidate;
+use choice::{Choice, Claim};
 
 /// The claim's name within the pod.
 const CLAIM: &str = "gpuprof-gpus";
+
+/// A listing is reused for this long for each device in it: a few milliseconds in a small cluster,
+/// and 40 s for 5,000 nodes. The scheduler and the agent see the present devices.
+const REUSE_PER_DEVICE: Duration = Duration::from_millis(1);
+
+/// The last listing of every node's DRA devices, with the time until which it serves.
+#[derive(Default)]
+pub struct Slices(Mutex<Option<(Instant, Arc<Published>)>>);
+
+impl Slices {
+    async fn read(&self, client: &Client) -> Result<Arc<Published>> {
+        let mut last = self.0.lock().await;
+        if let Some((_, published)) = last.as_ref().filter(|(until, _)| Instant::now() < *until) {
+            return Ok(Arc::clone(published));
+        }
+        *last = None;
+        let published = Arc::new(Published::read(client, None).await?);
+        let until = Instant::now() + REUSE_PER_DEVICE * u32::try_from(published.devices.len())?;
+        *last = Some((until, Arc::clone(&published)));
+        Ok(published)
+    }
+}
 
 /// Changes `pod`, and makes the claim's template. Returns what is in the way, if anything is.
 pub async fn steer(
@@ -30,9 +55,11 @@ pub async fn steer(
     let count = container(pod).and_then(|it| whole_gpus(it));
     let class = fleet.config.device_class.as_deref();
     let published = match (&candidates[..], class.and(count)) {
-        ([], _) | (_, None) => Published::default(),
-        ([only], _) => Published::read(&fleet.client, Some(&only.name)).await?,
-        _ => Published::read(&fleet.client, None).await?,
+        ([], _) | (_, None) => Arc::default(),
+        ([only], _) => Published::read(&fleet.client, Some(&only.node.name))
+            .await?
+            .into(),
+        _ => fleet.slices.read(&fleet.client).await?,
     };
     let name = format!("gpuprof-{}", session.uid().unwrap_or_default());
     let catalogue = fleet.config.catalogue(&session.spec);
@@ -82,21 +109,7 @@ const REQUIRED_TERMS: [&str; 5] = [
 /// The nodes that the pod's nodeSelector admits, or the one of them that it is pinned to.
 fn candidates(fleet: &Fleet, pod: &Value) -> Vec<Candidate> {
     let selector = serde_json::from_value(pod["spec"]["nodeSelector"].clone()).unwrap_or_default();
-    let pin = pin(pod);
-    let nodes = fleet.nodes.state_filter(|node| {
-        has_all(node.labels(), &selector) && pin.is_none_or(|pin| pin == node.name_any())
-    });
-    let candidates = nodes.iter().map(|node| Candidate {
-        name: node.name_any(),
-        node: Node {
-            metadata: node.metadata.clone(),
-            ..Node::default()
-        },
-        status: (fleet.profiling_node(&node.name_any()))
-            .and_then(|node| node.status)
-            .unwrap_or_default(),
-    });
-    candidates.collect()
+    fleet.candidates(&selector, pin(pod), usize::MAX)
 }
 
 /// The node that every term of the pod's affinity names.

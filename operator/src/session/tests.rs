@@ -7,6 +7,7 @@ use serde_json::{Value, from_value};
 
 use super::*;
 use crate::config::Config;
+use crate::fleet::digest::Hardware;
 
 pub fn config() -> Config {
     #[derive(Parser)]
@@ -37,9 +38,20 @@ fn plain(status: Value) -> ProfilingSession {
     session(json!({"containers": [{"name": "main"}]}), status)
 }
 
-fn node(driver: &str, capability: &str, access: &str) -> gpuprof_crds::ProfilingNodeStatus {
+fn node(driver: &str, capability: &str, access: &str) -> Hardware {
     let gpu = json!({"uuid": "GPU-a", "state": "Ready", "computeCapability": capability, "access": access});
-    from_value(json!({"enabled": true, "state": "Ready", "driver": driver, "gpus": [gpu]})).unwrap()
+    let status = json!({"enabled": true, "state": "Ready", "driver": driver, "gpus": [gpu]});
+    Hardware::of(&from_value(status).unwrap())
+}
+
+fn eligible(kinds: &[(Hardware, usize)]) -> fit::Eligible {
+    let kinds = kinds
+        .iter()
+        .map(|(kind, count)| (kind.clone().into(), *count));
+    fit::Eligible {
+        any: true,
+        kinds: kinds.collect(),
+    }
 }
 
 pub fn first_pod() -> SessionPod {
@@ -84,7 +96,7 @@ fn the_profiler_fits_the_driver_and_the_gpu_or_the_session_says_that_none_does()
 fn the_first_pod_fits_most_of_the_eligible_nodes() {
     let old = node("550.1", "8.0", "SysAdmin");
     let seen = Seen {
-        eligible: vec![node("580.1", "8.9", "Open"), old.clone(), old],
+        eligible: eligible(&[(node("580.1", "8.9", "Open"), 1), (old, 2)]),
         ..Seen::default()
     };
     let wanted = SessionPod {
@@ -227,10 +239,10 @@ fn a_field_of_the_wrong_shape_is_an_error_and_never_a_panic() {
 #[test]
 fn a_refused_capability_is_left_out_only_on_a_guess_and_if_some_node_needs_none() {
     let [strict, open] = ["Perfmon", "Open"].map(|access| node("580.1", "8.9", access));
-    let mixed = [strict.clone(), strict, open];
-    let second = |pod, nodes| fit::without_capability(&pod, nodes).map(|pod| pod.access);
+    let mixed = [(strict, 2), (open, 1)];
+    let second = |pod, nodes| fit::without_capability(&pod, &eligible(nodes)).map(|pod| pod.access);
     assert_eq!(second(first_pod(), &mixed), Some(Access::Open));
-    assert_eq!(second(first_pod(), &mixed[..2]), None);
+    assert_eq!(second(first_pod(), &mixed[..1]), None);
     let remade = SessionPod {
         attempt: 2,
         ..first_pod()

@@ -115,6 +115,9 @@ codes! {
     REPORT_NOT_STORED = "ReportNotStored",
         "The node could not keep the report.",
         "Profile fewer launches or metrics, or delete finished sessions. An admin can raise the chart's storage limits.";
+    STORAGE_QUOTA_EXCEEDED = "StorageQuotaExceeded",
+        "The namespace's sessions already keep as much as they may.",
+        "Download and delete finished sessions, then create this one again. An admin can raise the chart's storage.maxNamespaceMiB.";
     REPORT_LOST = "ReportLost",
         "The report was kept on a node that no longer has it.",
         "Run the session again. An admin can set the chart's storage.url, so that reports outlive their nodes.";

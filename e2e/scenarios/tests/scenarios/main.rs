@@ -4,11 +4,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod bed;
+mod chart;
 mod chosen_gpus;
 mod collectors;
 mod crashes;
 mod disruptions;
 mod failures;
+mod gate;
 mod hazards;
 mod host_journal;
 mod host_methods;
@@ -23,6 +25,9 @@ mod refusals;
 mod relay;
 mod reports;
 mod results;
+mod s3;
 mod session;
+mod store;
+mod tenants;
 mod timelines;
 mod workloads;

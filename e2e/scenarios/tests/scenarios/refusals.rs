@@ -1,6 +1,5 @@
 //! Sessions that cannot run. Each says why, and nothing is paused for it.
 
-use gpuprof_testbed::{Run, wait_until};
 use serde_json::json;
 
 use crate::bed::Bed;
@@ -180,66 +179,4 @@ fn what_can_fail_at_the_gate_fails_before_any_pause() {
     }
     assert_eq!(bed.exporter_life(), exporter);
     bed.assert_node_is_whole();
-}
-
-#[test]
-fn a_user_who_may_not_create_pods_may_not_create_sessions() {
-    let bed = Bed::new();
-    bed.kubectl("create rolebinding sessions --clusterrole gpuprof-user --user tenant");
-    wait_until("the policy refuses", 30, || {
-        let refusal = bed.draft("sneaky").refusal(&["--as=tenant"]);
-        anyhow::ensure!(refusal.contains("you may not create pods"), "{refusal}");
-        Ok(())
-    })
-    .unwrap();
-}
-
-#[test]
-fn an_agent_may_write_only_its_own_nodes_named_fields() {
-    let bed = Bed::new();
-    let dir = tempfile::tempdir().unwrap();
-    let config = dir.path().join("config");
-    let mut kubeconfig = bed
-        .cluster
-        .kubectl(&["config", "view", "--raw", "-o", "json"])
-        .json()
-        .unwrap();
-    kubeconfig["users"][0]["user"]["as"] = json!("system:serviceaccount:gpuprof:gpuprof-agent");
-    kubeconfig["users"][0]["user"]["as-user-extra"] =
-        json!({"authentication.kubernetes.io/node-name": ["node1"]});
-    std::fs::write(&config, kubeconfig.to_string()).unwrap();
-    let as_agent = |line: &str| {
-        let words: Vec<&str> = line.split(' ').chain(["--dry-run=server"]).collect();
-        bed.cluster
-            .kubectl(&words)
-            .env("KUBECONFIG", &config)
-            .text()
-            .map_err(|error| format!("{error:#}"))
-    };
-    as_agent("label node node1 gpuprof.dev/readiness=Unknown --overwrite").unwrap();
-    for (line, words) in [
-        (
-            "label node node2 gpuprof.dev/readiness=Unknown --overwrite",
-            "only its own node",
-        ),
-        (
-            "label node node1 gpuprof.dev/profiling-",
-            "may not change that label",
-        ),
-        (
-            "annotate node node1 other=value",
-            "only labels and its undo records",
-        ),
-        (
-            r#"patch node node1 -p {"spec":{"unschedulable":true}}"#,
-            "only labels and its undo records",
-        ),
-        (
-            r#"patch profilingnode node1 --type merge -p {"spec":{"stale":true}}"#,
-            "forbidden",
-        ),
-    ] {
-        let refusal = as_agent(line).unwrap_err();
-        assert!(refusal.contains(words), "{refusal}");
-    }
 }

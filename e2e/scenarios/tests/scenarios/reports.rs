@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::bed::Bed;
 
-fn wait_until_gone(bed: &Bed, path: &str) {
+pub fn wait_until_gone(bed: &Bed, path: &str) {
     wait_until("the files are deleted", 60, || {
         bed.node1().sh(&format!("test ! -e {path}"))
     })
@@ -17,10 +17,7 @@ fn a_download_needs_the_sessions_token_and_a_true_checksum() {
     let bed = Bed::new();
     let session = bed.draft("kept").start();
     let status = session.succeeds();
-    let uid = bed.get("profilingsession/kept")["metadata"]["uid"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let uid = session.uid();
     assert_eq!(
         status["artifacts"][1]["location"],
         format!("node://node1/{uid}/report.ncu-rep")
@@ -35,17 +32,26 @@ fn a_download_needs_the_sessions_token_and_a_true_checksum() {
 
     let (code, text) = download(" --as tenant");
     assert!(code == 2 && text.contains("forbidden"), "{text}");
-    let proxy = "/api/v1/namespaces/gpuprof/services/gpuprof-downloads:http/proxy/v1/namespaces";
+    let proxy =
+        "/api/v1/namespaces/gpuprof/services/https:gpuprof-downloads:https/proxy/v1/namespaces";
     let no_token = bed.try_kubectl(&format!(
         "get --raw {proxy}/{}/sessions/kept/files/report.ncu-rep",
         bed.namespace
     ));
     assert!(format!("{:#}", no_token.unwrap_err()).contains("token does not fit"));
     let agent = bed.kubectl("get pods -n gpuprof -l app.kubernetes.io/component=agent --field-selector spec.nodeName=node1 -o jsonpath={.items[0].metadata.name}");
-    let past_the_operator = bed.try_kubectl(&format!(
-        "get --raw /api/v1/namespaces/gpuprof/pods/{agent}:9464/proxy/v1/files/{uid}/report.ncu-rep"
-    ));
-    assert!(format!("{:#}", past_the_operator.unwrap_err()).contains("logged in"));
+    let past_the_operator = |port: &str| {
+        let path = format!("{port}/proxy/v1/files/{uid}/report.ncu-rep/from/0");
+        let answer = bed.try_kubectl(&format!("get --raw /api/v1/namespaces/gpuprof/pods/{path}"));
+        format!("{:#}", answer.unwrap_err())
+    };
+    let (private, open) = (format!("https:{agent}:9465"), format!("{agent}:9464"));
+    assert!(past_the_operator(&private).contains("logged in"));
+    assert!(
+        past_the_operator(&open).contains("426"),
+        "{}",
+        past_the_operator(&open)
+    );
 
     bed.kubectl("create rolebinding sessions --clusterrole gpuprof-user --user tenant");
     wait_until("a user of the namespace downloads", 30, || {
@@ -86,10 +92,7 @@ fn with_a_store_the_report_leaves_the_node_and_goes_with_its_session() {
     ]);
     let session = bed.draft("stored").start();
     session.succeeds();
-    let uid = bed.get("profilingsession/stored")["metadata"]["uid"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let uid = session.uid();
     session.wait("is moved", |status| {
         status["artifacts"][1]["location"]
             == format!("file:///reports/sessions/{uid}/report.ncu-rep")
@@ -120,4 +123,41 @@ fn a_finished_session_goes_after_its_time_to_live() {
         sessions["items"][1].is_null()
     });
     assert_eq!(left["items"][0]["metadata"]["name"], "lasting");
+}
+
+#[test]
+fn limits_on_a_report_and_a_namespace_refuse_clearly_and_a_default_ttl_makes_room() {
+    let bed = Bed::new();
+    let limits = "--set=storage.maxReportMiB=3,storage.maxNamespaceMiB=2";
+    bed.install_chart(&[limits]);
+    let too_large = bed.draft("large").padded_by(4, 1).start();
+    let cause = too_large.fails_with("ReportNotStored")["cause"].to_string();
+    assert!(
+        cause.contains("MiB, and storage.maxReportMiB is 3"),
+        "{cause}"
+    );
+    assert!(too_large.log().contains("==PROF=="));
+    assert!(too_large.file("summary.json").starts_with(b"{"));
+
+    bed.draft("fits").padded_by(2, 1).start().succeeds();
+    let cause = bed
+        .draft("over")
+        .start()
+        .fails_early_with("StorageQuotaExceeded");
+    assert!(cause.contains("the limit is 2"), "{cause}");
+
+    let lasting = bed
+        .draft("lasting")
+        .spec("ttlSecondsAfterFinished", json!(600));
+    lasting.start().finished();
+    bed.install_chart(&[limits, "--set=storage.defaultTtlSeconds=5"]);
+    let left = bed.wait_for("profilingsessions", "are one", 60, |all| {
+        all["items"][1].is_null()
+    });
+    assert_eq!(left["items"][0]["metadata"]["name"], "lasting");
+    let again = bed
+        .draft("again")
+        .spec("ttlSecondsAfterFinished", json!(600));
+    again.start().succeeds();
+    bed.assert_node_is_whole();
 }

@@ -63,6 +63,11 @@ impl<'a> Draft<'a> {
         self
     }
 
+    pub fn with_status(mut self, status: Value) -> Self {
+        self.manifest["status"] = status;
+        self
+    }
+
     pub fn copy_of(self, kind: &str, name: &str) -> Self {
         self.spec("template", Value::Null)
             .spec("copyOf", json!({"kind": kind, "name": name}))
@@ -85,6 +90,25 @@ impl<'a> Draft<'a> {
         env.retain(|entry| entry["name"] != name);
         env.push(json!({"name": name, "value": value}));
         self
+    }
+
+    /// Its report has one launch, then `blocks` blocks that hold no result and `mib` MiB of zeros each.
+    pub fn padded_by(self, blocks: u32, mib: u8) -> Self {
+        assert!(mib < 128);
+        // The header's length, then its field 5, the payload's size, as a varint of four bytes.
+        let header = format!(
+            r"\5\0\0\0\50\200\{:o}\{:o}\{:o}",
+            128,
+            128 + 64 * (mib % 2),
+            mib / 2
+        );
+        let script = format!(
+            "workload; r=/.gpuprof/report.ncu-rep; for i in $(seq {blocks}); do \
+             printf '{header}' >>$r; truncate -s $(expr $(stat -c %s $r) + {mib} \\* 1048576) $r; done"
+        );
+        self.container("command", json!(["sh", "-ec", script]))
+            .spec("ncu", json!({"launchCount": 1}))
+            .spec("capture", json!({"then": "Continue"}))
     }
 
     pub fn try_start(self, flags: &[&str]) -> Result<Session<'a>> {
@@ -184,6 +208,11 @@ impl Session<'_> {
         ));
         assert_eq!(code, 0, "{output}");
         std::fs::read(dir.path().join(name)).unwrap()
+    }
+
+    pub fn uid(&self) -> String {
+        let session = self.bed.get(&format!("profilingsession/{}", self.name));
+        session["metadata"]["uid"].as_str().unwrap().to_owned()
     }
 
     pub fn log(&self) -> String {

@@ -39,6 +39,7 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
         let error = Command::new(&real).args(arguments).exec();
         bail!("cannot run {}: {error}", real.display());
     }
+    crate::stamp("profiler-starts");
     if let Some(code) = rejection(&real, &options, &this)? {
         return Ok(code);
     }
@@ -50,6 +51,7 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
     if locks {
         lock_clocks(false)?;
     }
+    crate::stamp("profiler-ends");
     code
 }
 

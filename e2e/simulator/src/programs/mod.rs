@@ -8,6 +8,7 @@ pub mod dynolog;
 pub mod engine;
 pub mod exporter;
 mod pausable;
+pub mod speaker;
 pub mod workload;
 
 use std::fs::File;

@@ -31,6 +31,7 @@ fn is_on(name: &str) -> bool {
 }
 
 pub fn run(arguments: &[OsString]) -> Result<u8> {
+    crate::stamp("program-starts");
     let mut signals = super::stop_signals()?;
     std::thread::spawn(move || {
         for signal in signals.forever() {

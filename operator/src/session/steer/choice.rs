@@ -1,28 +1,19 @@
 //! Which nodes and GPUs a session can use. No I/O.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use gpuprof_cluster::dra::{DRIVER, Device};
-use gpuprof_crds::{ProfilingNodeStatus, ProfilingSessionSpec, is_offered};
-use gpuprof_diagnosis::{Code, Finding, GpuReadiness};
-use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement};
-use kube::ResourceExt;
+use gpuprof_crds::{ProfilingSessionSpec, offers};
+use gpuprof_diagnosis::{Code, Finding};
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 use serde_json::json;
 
-use crate::session::fit::{Catalogue, tool_image};
+use crate::fleet::digest::{Candidate, HOSTNAME};
+use crate::session::fit::{Catalogue, Eligible, tool_image};
 
-const HOSTNAME: &str = "kubernetes.io/hostname";
 /// The most names in a selector or an affinity. A CEL selector may have 10 KiB.
 const MOST_NAMES: usize = 200;
-
-/// An enabled node that the pod could go to.
-pub struct Candidate {
-    pub name: String,
-    /// Only its metadata.
-    pub node: Node,
-    /// With no GPUs until its agent has looked.
-    pub status: ProfilingNodeStatus,
-}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Choice {
@@ -45,56 +36,55 @@ pub fn choose(
     catalogue: &Catalogue,
 ) -> Result<Choice, Finding> {
     let wanted = spec.gpu.as_ref().map_or(&[][..], |gpu| &gpu.uuids);
-    let accepts = |node: &Candidate, gpu: &GpuReadiness| {
-        let named = |uuid: &String| uuid.eq_ignore_ascii_case(&gpu.uuid);
-        is_offered(&node.node, gpu) && (wanted.is_empty() || wanted.iter().any(named))
+    let accepts = |it: &Candidate, uuid: &str, minor: Option<u32>| {
+        let named = |wanted: &String| wanted.eq_ignore_ascii_case(uuid);
+        (wanted.is_empty() || wanted.iter().any(named))
+            && offers(it.node.offer.as_deref(), uuid, minor)
     };
-    let misfit = |node: &Candidate| {
-        let gpus = &node.status.gpus;
-        let accepted = gpus.iter().filter(|gpu| accepts(node, gpu)).count() as u64;
-        if gpus.is_empty() {
-            None
-        } else if accepted < count.filter(|_| !wanted.is_empty()).unwrap_or(1) {
-            Some(too_few(wanted, count.unwrap_or(1)))
-        } else {
-            tool_image(spec, Some(&node.status), catalogue).err()
-        }
-    };
-    let (mut fitting, mut misfits, mut causes) = (Vec::new(), Vec::new(), Vec::new());
+    let needed = count.filter(|_| !wanted.is_empty()).unwrap_or(1) as usize;
+    let kinds = Eligible::of(candidates).kinds;
+    let toolless: Vec<_> = (kinds.iter())
+        .filter_map(|(kind, _)| Some((kind, tool_image(spec, Some(kind), catalogue).err()?)))
+        .collect();
+    let (mut fitting, mut misfits, mut no_tool) = (Vec::new(), Vec::new(), None);
     for node in candidates {
-        match misfit(node) {
-            None => fitting.push(node),
-            Some(cause) => {
-                misfits.push(node);
-                causes.push(cause);
-            }
-        }
+        let fits = node.gpus.as_ref().is_none_or(|gpus| {
+            let mut accepted =
+                (gpus.ids.iter()).filter(|(uuid, minor)| accepts(node, uuid, *minor));
+            let lack = toolless
+                .iter()
+                .find(|(kind, _)| Arc::ptr_eq(kind, &gpus.hardware));
+            let has_gpus = accepted.nth(needed.saturating_sub(1)).is_some();
+            no_tool = no_tool.or(lack.filter(|_| has_gpus));
+            has_gpus && lack.is_none()
+        });
+        if fits { &mut fitting } else { &mut misfits }.push(node);
     }
-    // A node that has the GPUs but no tool says more than one that lacks them.
-    let cause = causes
-        .into_iter()
-        .max_by_key(|it| it.code == Code::NO_FITTING_TOOL);
-    if let Some(cause) = cause.filter(|_| fitting.is_empty()) {
-        return Err(cause);
+    if fitting.is_empty() && !misfits.is_empty() {
+        // A node that has the GPUs but no tool says more than one that lacks them.
+        let no_tool = no_tool.map(|(_, cause)| cause.clone());
+        return Err(no_tool.unwrap_or_else(|| too_few(wanted, count.unwrap_or(1))));
     }
     // A node with no known GPUs may be starting, or may have none. It counts only if no other does.
-    if fitting.iter().any(|node| !node.status.gpus.is_empty()) {
-        fitting.retain(|node| !node.status.gpus.is_empty());
+    if fitting.iter().any(|node| node.gpus.is_some()) {
+        fitting.retain(|node| node.gpus.is_some());
     }
 
-    let by_name: HashMap<&str, &Candidate> = fitting.iter().map(|it| (&*it.name, *it)).collect();
-    let (mut allowed, mut denied, mut served) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut by_name: HashMap<&str, &Candidate> = HashMap::new();
+    if !published.is_empty() {
+        by_name.extend(fitting.iter().map(|it| (&*it.node.name, *it)));
+    }
+    let (mut allowed, mut denied, mut served) = (Vec::new(), Vec::new(), HashSet::new());
     for device in published.iter().filter(|device| device.parent.is_none()) {
         let Some(node) = by_name.get(&*device.node) else {
             continue;
         };
-        served.insert(&node.name, *node);
-        let gpu = node.status.gpus.iter().find(|gpu| gpu.uuid == device.uuid);
-        let unseen = GpuReadiness {
-            uuid: device.uuid.clone(),
-            ..GpuReadiness::default()
-        };
-        let side = if accepts(node, gpu.unwrap_or(&unseen)) {
+        served.insert(&device.node);
+        let mut ids = node.gpus.iter().flat_map(|gpus| &*gpus.ids);
+        let minor = ids
+            .find(|(uuid, _)| **uuid == device.uuid)
+            .and_then(|(_, minor)| *minor);
+        let side = if accepts(node, &device.uuid, minor) {
             &mut allowed
         } else {
             &mut denied
@@ -131,7 +121,7 @@ fn too_few(wanted: &[String], count: u64) -> Finding {
 
 /// The agent checks again, so a list that is cut short lets nothing wrong through.
 fn hostnames(operator: &str, nodes: &[&Candidate]) -> Option<NodeSelectorRequirement> {
-    let names = nodes.iter().filter_map(|it| it.node.labels().get(HOSTNAME));
+    let names = nodes.iter().filter_map(|it| it.node.hostname.as_ref());
     let names: Vec<String> = names.take(MOST_NAMES).cloned().collect();
     (!names.is_empty()).then(|| NodeSelectorRequirement {
         key: HOSTNAME.into(),
@@ -155,10 +145,10 @@ fn selector(only_allowed: bool, allowed: &[&str], denied: &[&str]) -> Option<Str
 
 #[cfg(test)]
 mod tests {
-    use gpuprof_crds::GPUS_ANNOTATION;
     use serde_json::{Value, from_value};
 
     use super::*;
+    use crate::fleet::digest::{EnabledNode, Gpus, Kinds};
 
     /// It has the GPUs `GPU-<name>0` and `GPU-<name>1`.
     fn node(name: &str, driver: &str) -> Candidate {
@@ -166,20 +156,28 @@ mod tests {
             [0, 1].map(|n| json!({"uuid": format!("GPU-{name}{n}"), "minor": n, "state": "Ready"}));
         let status = json!({"enabled": true, "state": "Ready", "driver": driver, "gpus": gpus});
         Candidate {
-            name: name.into(),
-            node: from_value(json!({"metadata": {"labels": {HOSTNAME: name}}})).unwrap(),
-            status: from_value(status).unwrap(),
+            node: Arc::new(EnabledNode {
+                name: name.into(),
+                hostname: Some(name.into()),
+                ..EnabledNode::default()
+            }),
+            gpus: Gpus::of(&from_value(status).unwrap(), &mut Kinds::default()),
         }
     }
 
     fn chosen(gpu: Value, nodes: &[Candidate], with_dra: &str) -> Result<Choice, Finding> {
-        let served = nodes.iter().filter(|node| with_dra.contains(&node.name));
-        let published = served.flat_map(|node| {
-            node.status.gpus.iter().map(|gpu| Device {
-                node: node.name.clone(),
-                uuid: gpu.uuid.clone(),
-                ..Device::default()
-            })
+        let served = nodes.iter().filter(|it| with_dra.contains(&it.node.name));
+        let published = served.flat_map(|it| {
+            it.gpus
+                .as_ref()
+                .unwrap()
+                .ids
+                .iter()
+                .map(|(uuid, _)| Device {
+                    node: it.node.name.clone(),
+                    uuid: uuid.to_string(),
+                    ..Device::default()
+                })
         });
         let catalogue = Catalogue::parse(r#"[{"version": "1", "image": "i", "minDriver": 580}]"#);
         let count = gpu["count"].as_u64().or(Some(1));
@@ -218,7 +216,7 @@ mod tests {
             chosen(apart.clone(), &nodes, "").unwrap_err().code,
             Code::GPU_NOT_SELECTABLE
         );
-        nodes[1].status.gpus.clear();
+        nodes[1].gpus = None;
         assert_eq!(nodes_of(&chosen(apart, &nodes, "").unwrap()), "In b");
     }
 
@@ -228,10 +226,7 @@ mod tests {
         let claim = |nodes: &[Candidate], dra| chosen(json!({}), nodes, dra).unwrap().claim;
         assert_eq!(claim(&nodes, "ab").unwrap().selector, None);
         assert_eq!(claim(&nodes, "a"), None);
-        nodes[0]
-            .node
-            .annotations_mut()
-            .insert(GPUS_ANNOTATION.into(), "1".into());
+        Arc::get_mut(&mut nodes[0].node).unwrap().offer = Some("1".into());
         assert_eq!(
             claim(&nodes, "ab").unwrap().selector.unwrap(),
             r#"!(device.attributes['gpu.nvidia.com'].uuid in ["GPU-a0"])"#

@@ -1,0 +1,46 @@
+{{/* What the operator's container and the chart's test have in common. */}}
+{{- define "gpuprof.operatorContainer" -}}
+{{- $storage := .Values.storage -}}
+image: {{ include "gpuprof.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+args:
+  - {{ printf "--image=%s" (include "gpuprof.image" .) | quote }}
+  - --image-pull-policy={{ .Values.image.pullPolicy }}
+  - {{ printf "--ncu-catalogue=%s" (include "gpuprof.catalogue" (list . "ncu")) | quote }}
+  - {{ printf "--nsys-catalogue=%s" (include "gpuprof.catalogue" (list . "nsys")) | quote }}
+  {{- with (.Values.dra).deviceClass }}
+  - {{ printf "--device-class=%s" . | quote }}
+  {{- end }}
+  {{- if .Values.policy.allowSharedGpus }}
+  - --allow-shared-gpus
+  {{- end }}
+  {{- range .Values.tools.pullSecrets }}
+  - --pull-secret={{ .name }}
+  {{- end }}
+  - --max-paused-nodes={{ include "gpuprof.maxPausedNodes" . }}
+  {{- range .Values.policy.allowedNamespaces }}
+  - --allowed-namespace={{ . }}
+  {{- end }}
+  - --service=https:gpuprof-downloads:https
+  {{- with $storage.maxNamespaceMiB }}
+  - --max-namespace-mib={{ int64 . }}
+  {{- end }}
+  {{- with $storage.defaultTtlSeconds }}
+  - --default-ttl-seconds={{ int64 . }}
+  {{- end }}
+  {{- with $storage.url }}
+  - {{ printf "--storage-url=%s" . | quote }}
+  {{- end }}
+env:
+  - {name: RUST_LOG, value: {{ printf "%s,kube_runtime::controller=warn" .Values.logLevel | quote }}}
+  {{- range .Values.operator.extraEnv }}
+  - {{ toJson . }}
+  {{- end }}
+{{- with $storage.secretName }}
+envFrom:
+  - secretRef: {name: {{ quote . }}}
+{{- end }}
+resources: {{ .Values.operator.resources | toJson }}
+securityContext:
+  {{- include "gpuprof.restricted" . | nindent 2 }}
+{{- end }}

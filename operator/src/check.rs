@@ -1,0 +1,116 @@
+//! The chart's test: whether the parts of an installation reach each other. It pauses nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::StreamExt;
+use gpuprof_crds::Artifact;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
+use kube::{Api, Client};
+use sha2::{Digest, Sha256};
+
+use crate::archive::Archive;
+use crate::config::Config;
+use crate::files::{Files, in_time};
+use crate::fleet::{AGENT_SELECTOR, is_ready, node_of};
+
+const AGENTS_ASKED: u32 = 20;
+/// No session has this UID, so an agent answers that it has no such file, and the sweep removes it from the store.
+const NO_SESSION: &str = "check";
+/// Just after an upgrade, a leader may be yet to take over, and an agent to publish its certificate.
+const TRIES: u32 = 10;
+const RETRY_DELAY: Duration = Duration::from_secs(2);
+
+pub async fn run(client: Client, config: Arc<Config>) -> Result<()> {
+    let files = Files::new(client.clone(), Arc::clone(&config)).await?;
+    let mut passed = report("an operator leads", async || leader(&client).await).await;
+    passed &= report("agents answer over TLS", async || {
+        agents(&client, &files).await
+    })
+    .await;
+    // The test's pod has no volume, which may be attachable to one node only.
+    let in_bucket = config.storage_url.iter().any(|url| url.scheme() != "file");
+    if let Some(archive) = files.archive.as_ref().filter(|_| in_bucket) {
+        passed &= report("the store takes a file", async || {
+            in_time(store(archive)).await
+        })
+        .await;
+    }
+    ensure!(passed, "a check failed");
+    Ok(())
+}
+
+async fn report(what: &str, check: impl AsyncFn() -> Result<()>) -> bool {
+    let mut outcome = check().await;
+    for _ in 1..TRIES {
+        if outcome.is_err() {
+            tokio::time::sleep(RETRY_DELAY).await;
+            outcome = check().await;
+        }
+    }
+    match &outcome {
+        Ok(()) => println!("ok: {what}"),
+        Err(error) => println!("FAILED: {what}: {error:#}"),
+    }
+    outcome.is_ok()
+}
+
+async fn leader(client: &Client) -> Result<()> {
+    let lease = Api::<Lease>::default_namespaced(client.clone())
+        .get(crate::NAME)
+        .await?;
+    let lease = lease.spec.unwrap_or_default();
+    let renewed = lease.holder_identity.and(lease.renew_time);
+    let age =
+        Timestamp::now().as_second() - renewed.context("nobody holds the lease")?.0.as_second();
+    let duration = lease.lease_duration_seconds.unwrap_or_default();
+    ensure!(
+        age <= duration.into(),
+        "the lease was last renewed {age} s ago"
+    );
+    Ok(())
+}
+
+async fn agents(client: &Client, files: &Files) -> Result<()> {
+    let some = ListParams::default()
+        .labels(AGENT_SELECTOR)
+        .limit(AGENTS_ASKED);
+    let pods = Api::<Pod>::default_namespaced(client.clone())
+        .list(&some)
+        .await?;
+    let nodes: Vec<&str> = pods
+        .iter()
+        .filter(|pod| is_ready(pod))
+        .filter_map(node_of)
+        .collect();
+    ensure!(
+        !nodes.is_empty(),
+        "no agent is ready: see agent.nodeSelector, and the namespace's Pod Security level"
+    );
+    for node in nodes {
+        let file = empty_file(Artifact::node_location(node, NO_SESSION, NO_SESSION));
+        files.open(NO_SESSION, node, &file, 0).await?;
+    }
+    Ok(())
+}
+
+async fn store(archive: &Archive) -> Result<()> {
+    let file = empty_file(String::new());
+    archive
+        .put(NO_SESSION, &file, futures::stream::empty().boxed())
+        .await?;
+    archive.delete(NO_SESSION).await
+}
+
+fn empty_file(location: String) -> Artifact {
+    Artifact {
+        name: NO_SESSION.into(),
+        bytes: 0,
+        sha256: hex::encode(Sha256::digest([])),
+        location,
+    }
+}

@@ -1,0 +1,156 @@
+//! The little that placing a session needs to know of each node, and a node of each session. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use gpuprof_crds::{ENABLED, GPUS_ANNOTATION, PROFILING_LABEL, ProfilingNodeStatus};
+use gpuprof_diagnosis::Access;
+use kube::ResourceExt;
+
+use super::{NodeMeta, Session};
+use crate::session::is_released;
+
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+
+/// Labels as sorted hashes, since a GPU node has about a hundred. The scheduler checks the real ones.
+#[derive(Debug, Default)]
+pub struct Labels(Box<[u64]>);
+
+impl Labels {
+    pub fn of(labels: &BTreeMap<String, String>) -> Self {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let mut hashes: Box<[u64]> = labels.iter().map(|it| HASHER.hash_one(it)).collect();
+        hashes.sort_unstable();
+        Self(hashes)
+    }
+
+    pub fn include(&self, wanted: &Self) -> bool {
+        wanted.0.iter().all(|it| self.0.binary_search(it).is_ok())
+    }
+}
+
+/// A Node that may be profiled on.
+#[derive(Debug, Default)]
+pub struct EnabledNode {
+    pub name: String,
+    pub hostname: Option<String>,
+    pub labels: Labels,
+    /// Its `gpuprof.dev/gpus` annotation.
+    pub offer: Option<String>,
+}
+
+impl EnabledNode {
+    pub fn of(node: &NodeMeta) -> Option<Self> {
+        (node.labels().get(PROFILING_LABEL)? == ENABLED).then(|| Self {
+            name: node.name_any(),
+            hostname: node.labels().get(HOSTNAME).cloned(),
+            labels: Labels::of(node.labels()),
+            offer: node.annotations().get(GPUS_ANNOTATION).cloned(),
+        })
+    }
+}
+
+/// What decides a pod's capability and profiler. A fleet has few kinds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Hardware {
+    pub driver: Option<String>,
+    pub compute_capabilities: BTreeSet<String>,
+    pub access: BTreeSet<Access>,
+}
+
+impl Hardware {
+    pub fn of(node: &ProfilingNodeStatus) -> Self {
+        let gpus = || node.gpus.iter();
+        Self {
+            driver: node.driver.clone(),
+            compute_capabilities: gpus()
+                .filter_map(|it| it.compute_capability.clone())
+                .collect(),
+            access: gpus().filter_map(|gpu| gpu.access).collect(),
+        }
+    }
+}
+
+/// One copy of each kind of hardware, so that kinds can be told apart by their addresses.
+#[derive(Default)]
+pub struct Kinds(HashSet<Arc<Hardware>>);
+
+/// The GPUs of a node that has some.
+#[derive(Clone, Debug)]
+pub struct Gpus {
+    pub hardware: Arc<Hardware>,
+    /// Each one's UUID and device minor.
+    pub ids: Arc<[(Box<str>, Option<u32>)]>,
+}
+
+impl Gpus {
+    pub fn of(node: &ProfilingNodeStatus, kinds: &mut Kinds) -> Option<Self> {
+        if node.gpus.is_empty() {
+            return None;
+        }
+        let hardware = Hardware::of(node);
+        let hardware = kinds
+            .0
+            .get(&hardware)
+            .cloned()
+            .unwrap_or_else(|| hardware.into());
+        kinds.0.insert(Arc::clone(&hardware));
+        let ids = node
+            .gpus
+            .iter()
+            .map(|gpu| (gpu.uuid.as_str().into(), gpu.minor));
+        Some(Self {
+            hardware,
+            ids: ids.collect(),
+        })
+    }
+}
+
+/// An enabled node that a pod could go to.
+pub struct Candidate {
+    pub node: Arc<EnabledNode>,
+    /// None until its agent has found some.
+    pub gpus: Option<Gpus>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SessionDigest {
+    pub namespace: String,
+    /// Whether its status has the run's result, with the node given back.
+    pub released: bool,
+    /// Whether it has files, and needs none of them on its node.
+    pub archived: bool,
+    pub bytes: u64,
+}
+
+impl SessionDigest {
+    pub fn of(session: &Session) -> Self {
+        let status = session.0.as_ref().ok().and_then(|it| it.status.as_ref());
+        let files = status.map_or(&[][..], |status| &status.artifacts);
+        Self {
+            namespace: session.namespace().unwrap_or_default(),
+            released: status.is_some_and(is_released),
+            archived: !files.is_empty() && files.iter().all(|file| !file.is_on_node()),
+            bytes: files
+                .iter()
+                .fold(0, |sum, file| file.bytes.saturating_add(sum)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn labels_include_a_selector_only_with_each_of_its_values() {
+        let of = |pairs: &[(&str, &str)]| {
+            Labels::of(&pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect())
+        };
+        let node = of(&[("pool", "a100"), ("zone", "b")]);
+        assert!(node.include(&of(&[])) && node.include(&of(&[("zone", "b")])));
+        assert!(!node.include(&of(&[("zone", "b"), ("pool", "l20")])));
+        assert!(!node.include(&of(&[("poola", "100")])));
+    }
+}
