@@ -2,11 +2,14 @@
 
 mod cancel;
 mod cluster;
+#[cfg(feature = "host")]
 mod collectors;
 mod completion;
 mod diff;
+#[cfg(feature = "host")]
 mod doctor;
 mod download;
+#[cfg(feature = "host")]
 mod exec;
 mod explain;
 mod invocation;
@@ -69,8 +72,10 @@ enum Command {
 
     // Verbs for any host.
     /// Say whether this machine's GPUs can be profiled, and if not, why
+    #[cfg(feature = "host")]
     Doctor(doctor::Args),
     /// Pause this machine's collectors, run a profiler, and restore them
+    #[cfg(feature = "host")]
     Exec(exec::Args),
     /// Name the causes that a profiler's log shows, root cause first
     Explain(explain::Args),
@@ -90,6 +95,7 @@ enum Answer {
     /// It has said why it cannot tell.
     Undecided,
     /// The exit code of a command that it ran.
+    #[cfg(feature = "host")]
     Exit(u8),
 }
 
@@ -103,7 +109,9 @@ fn run(command: Command) -> anyhow::Result<Answer> {
         Command::Nodes(args) => cluster::block_on(nodes::run(&args)),
         Command::Download(args) => cluster::block_on(download::run(&args)),
         Command::Release(args) => cluster::block_on(release::run(&args)),
+        #[cfg(feature = "host")]
         Command::Doctor(args) => doctor::run(&args),
+        #[cfg(feature = "host")]
         Command::Exec(args) => exec::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Report(args) => cluster::block_on(report::run(&args)),
@@ -113,7 +121,9 @@ fn run(command: Command) -> anyhow::Result<Answer> {
 }
 
 fn main() -> ExitCode {
+    #[cfg(feature = "host")]
     gpuprof_probe::run_child_if_asked();
+    #[cfg(feature = "host")]
     if let Some(code) = gpuprof_pause::host::last_resort::run_if_asked() {
         return code;
     }
@@ -124,6 +134,7 @@ fn main() -> ExitCode {
     match run(cli.command) {
         Ok(Answer::Fine) => ExitCode::SUCCESS,
         Ok(Answer::Bad) => ExitCode::from(1),
+        #[cfg(feature = "host")]
         Ok(Answer::Exit(code)) => ExitCode::from(code),
         Ok(Answer::Undecided) => ExitCode::from(2),
         Err(error) if output::reader_left(&error) => ExitCode::from(2),

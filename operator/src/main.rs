@@ -100,6 +100,7 @@ async fn run(client: Client, config: Arc<Config>) -> Result<()> {
         let (fleet, triggers) = Fleet::watch(client, Arc::clone(&config), files);
         let control = async {
             fleet.synced().await;
+            tracing::info!("the caches are filled");
             leading.set(Arc::clone(&fleet)).ok();
             tokio::join!(
                 session::control(&fleet, triggers.sessions),

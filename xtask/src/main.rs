@@ -1,6 +1,8 @@
 //! Builds, tests and demonstrates gpuprof.
 
+mod bench;
 mod demo;
+mod dist;
 mod hardware;
 mod soak;
 mod test;
@@ -32,6 +34,10 @@ enum Task {
     },
     /// Run sessions under random faults, and fail if a node is left paused.
     Soak(soak::Options),
+    /// Measure speed and size, each beside its baseline, with release builds and simulated GPUs.
+    Bench(bench::Options),
+    /// Make a release in dist/: the image, the chart's package, and the CLI's archive with a krew manifest.
+    Dist(dist::Options),
     /// Write the CRDs, the values' schema, the plain manifests and the reference pages.
     Generate,
     /// Install the tools that the tests need.
@@ -89,6 +95,17 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Soak(options) => {
             return tidy::with_clusters("soak", options.clusters, |pool| soak::run(pool, &options));
         }
+        Task::Bench(options) => {
+            return tidy::with_clusters("bench", NonZeroU8::MIN, |pool| {
+                bench::run(&pool[0], &options)
+            });
+        }
+        Task::Dist(options) if options.verify => {
+            return tidy::with_clusters("dist", NonZeroU8::MIN, |pool| {
+                dist::verify::run(&pool[0], &dist::make(&options)?)
+            });
+        }
+        Task::Dist(options) => drop(dist::make(&options)?),
         Task::Generate => {
             let cargo = std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
             let arguments = ["run", "--quiet", "--package", "gpuprof-generate"];

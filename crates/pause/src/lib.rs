@@ -7,8 +7,10 @@ pub mod host;
 pub mod journal;
 pub mod keeper;
 pub mod record;
+#[cfg(target_os = "linux")]
 pub mod scrape;
 pub mod sight;
+#[cfg(target_os = "linux")]
 mod sockets;
 #[cfg(feature = "systemd")]
 pub mod systemd;

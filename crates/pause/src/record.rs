@@ -126,6 +126,7 @@ impl Change {
 }
 
 /// The time since boot, suspend included.
+#[cfg(target_os = "linux")]
 pub fn since_boot() -> Duration {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     Duration::try_from(now).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! Cheap reads of the API, through the control plane's `kubectl proxy`.
+//! Cheap calls of the API, through the control plane's `kubectl proxy`.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -11,23 +11,46 @@ use serde_json::Value;
 
 use crate::{Cluster, Node};
 
-const GPUPROF: &str = "/apis/gpuprof.dev/v1alpha1";
+pub const GPUPROF: &str = "/apis/gpuprof.dev/v1alpha1";
 
 impl Cluster {
     /// The API's answer at a path, such as `/api/v1/nodes`.
     pub fn read(&self, path: &str) -> Result<Value> {
+        self.call("GET", path, &Value::Null)
+    }
+
+    /// A PATCH is a merge patch.
+    pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
         // The folder's own path may be too long for a socket's address.
         let folder = File::open(self.state.join("cp"))?;
         let address = format!("/proc/self/fd/{}/api.socket", folder.as_raw_fd());
         let mut proxy = UnixStream::connect(address).context("cannot reach the API's proxy")?;
         proxy.set_read_timeout(Some(Duration::from_secs(30)))?;
         // An answer in HTTP/1.0 comes whole, and ends with the connection.
-        proxy.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
+        let kind = if method == "PATCH" {
+            "merge-patch+json"
+        } else {
+            "json"
+        };
+        let headers = format!(
+            "Host: localhost\r\nContent-Type: application/{kind}\r\nContent-Length: {}",
+            body.len()
+        );
+        proxy
+            .write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
         let mut answer = String::new();
         proxy.read_to_string(&mut answer)?;
         let (head, body) = answer.split_once("\r\n\r\n").unwrap_or((&answer, ""));
         let status = head.split(' ').nth(1).unwrap_or_default();
-        ensure!(status == "200", "GET {path} gave {status}: {body}");
+        ensure!(
+            status.starts_with('2'),
+            "{method} {path} gave {status}: {body}"
+        );
         Ok(serde_json::from_str(body)?)
     }
 

@@ -88,6 +88,13 @@ impl Profile {
         cargo().arg("build").args(selection).show()
     }
 
+    /// Builds everything that goes into gpuprof's image.
+    pub fn build_shipped(self) -> Result<()> {
+        self.build_programs()?;
+        self.build_runner()?;
+        self.build_undo()
+    }
+
     pub fn build_runner(self) -> Result<()> {
         cargo()
             .args(["rustc", "-p", "gpuprof-runner", "--bin", "gpuprof-runner"])

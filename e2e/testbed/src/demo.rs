@@ -30,6 +30,9 @@ const HARMLESS_DAEMONS: [(&str, &str); 5] = [
     ("trace-agent", "--map libcupti.so.13"),
 ];
 
+/// Helm installs this folder but never upgrades it.
+const DEFINITIONS: &str = "charts/gpuprof/crds";
+
 /// The note that holds the tag of the image in use.
 const TAG: &str = "gpuprof.loaded";
 
@@ -52,15 +55,38 @@ impl Cluster {
         Profile::Dev.build_runner()?;
         Profile::Dev.build_undo()?;
         let start = |cluster: &Self| {
-            let started = cluster.start();
+            let started = cluster.start(Profile::Dev, "");
             started.inspect_err(|_| eprint!("{}", cluster.diagnostics()))
         };
         side_by_side(clusters, start).map(drop)
     }
 
-    fn start(&self) -> Result<()> {
+    /// Starts it with release builds that are there already, and more flags for the API server.
+    pub fn up_released(&self, api_server_flags: &str) -> Result<()> {
+        self.start(Profile::Release, api_server_flags)
+    }
+
+    /// Starts only etcd and an API server, on loopback, with gpuprof's CRDs.
+    pub fn up_api_alone(&self) -> Result<()> {
+        let mut start = self.script("up.sh");
+        start.env("NODES", "0").env("API_ALONE", "1");
+        start.env(
+            "APISERVER_ARGS",
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        );
+        start.text()?;
+        self.kubectl(&["create", "-f", DEFINITIONS]).text()?;
+        self.kubectl(&["wait", "-f", DEFINITIONS, "--for=condition=Established"])
+            .text()?;
+        crate::wait_until("the API's proxy answers", 60, || {
+            self.read("/version").map(drop)
+        })
+    }
+
+    fn start(&self, profile: Profile, api_server_flags: &str) -> Result<()> {
         let mut start = self.script("up.sh");
         start
+            .env("APISERVER_ARGS", api_server_flags)
             .env("NODES", "2")
             .env("GPU_SIM", Profile::Dev.program("gpu-sim")?);
         start.stdout(std::process::Stdio::null()).show()?;
@@ -77,20 +103,18 @@ impl Cluster {
         }
 
         // A tag of its own for each build makes Helm roll the pods.
-        let mut image = [images::gpuprof(Profile::Dev, images::GPUPROF)?];
+        let mut image = [images::gpuprof(profile, images::GPUPROF)?];
         let tag = format!("build-{}", oci::fingerprint(&image)?);
         image[0].names.push(format!("localhost/gpuprof:{tag}"));
         self.load(TAG, &image, &tag)?;
         eprintln!("Installing the chart");
-        // Helm installs this folder but never upgrades it.
-        let definitions = "charts/gpuprof/crds";
         if self.note("installed").is_some() {
             self.kubectl(&[
                 "apply",
                 "--server-side",
                 "--force-conflicts",
                 "-f",
-                definitions,
+                DEFINITIONS,
             ])
             .text()?;
         }

@@ -49,9 +49,7 @@ const LIBRARIES: [&str; 7] = [
 
 /// Builds gpuprof's image and writes it as an OCI archive.
 pub fn write_gpuprof(profile: Profile, name: &str, archive: &Path) -> Result<()> {
-    profile.build_programs()?;
-    profile.build_runner()?;
-    profile.build_undo()?;
+    profile.build_shipped()?;
     oci::write(&[gpuprof(profile, name)?], archive)
 }
 

@@ -20,6 +20,7 @@ mod timeline;
 mod traces;
 mod wait;
 
+pub use api::GPUPROF as GPUPROF_API;
 pub use cluster::Cluster;
 pub use collectors::HostCollector;
 pub use command::Run;

@@ -61,6 +61,13 @@ impl Explainer {
         rank::causes(&self.sightings(), Some(known))
     }
 
+    /// Every wording that it looks for. A `*` stands for a gap.
+    pub fn wordings() -> impl Iterator<Item = &'static str> {
+        signs::all()
+            .iter()
+            .flat_map(|sign| sign.wordings.iter().copied())
+    }
+
     fn sightings(mut self) -> Vec<scan::Sighting> {
         self.cleaner.finish(self.scanner.text());
         self.scanner.finish()

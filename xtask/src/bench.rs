@@ -1,0 +1,155 @@
+//! Measures speed and size. `docs/performance.md` has the method.
+
+mod explain;
+mod fleet;
+mod node;
+mod sessions;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use gpuprof_testbed::Cluster;
+use gpuprof_testbed::build::Profile;
+use gpuprof_tools::Purpose;
+use serde_json::{Map, Value, json};
+
+/// The most that each figure may be.
+const TARGETS: [(&str, f64); 10] = [
+    ("blind_vs_floor", 1.2),
+    ("blind_vs_runbook", 0.15),
+    ("dcgm_blind_ms", 250.0),
+    ("start_vs_pod", 1.3),
+    ("scan_vs_fuser", 0.5),
+    ("agent_rss_mib", 16.0),
+    ("idle_writes", 0.0),
+    ("operator_rss_mib", 128.0),
+    ("scale_10x", 1.5),
+    ("explain_vs_rg", 2.0),
+];
+
+#[derive(Args)]
+pub struct Options {
+    /// Print one object, with a number for each key. Progress goes to standard error.
+    #[arg(long)]
+    json: bool,
+    /// Measure only these.
+    #[arg(long, value_enum, value_delimiter = ',')]
+    only: Vec<Group>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Group {
+    /// blind_vs_floor, blind_vs_runbook and dcgm_blind_ms
+    Blind,
+    /// start_vs_pod
+    Start,
+    /// idle_writes
+    Idle,
+    /// scan_vs_fuser and agent_rss_mib
+    Node,
+    /// operator_rss_mib and scale_10x
+    Fleet,
+    /// explain_vs_rg
+    Explain,
+}
+
+type Measure = fn(&Cluster) -> Result<Vec<Figure>>;
+
+struct Figure {
+    key: &'static str,
+    value: f64,
+    /// What it was made from.
+    parts: String,
+}
+
+impl Figure {
+    fn new(key: &'static str, value: f64, parts: String) -> Self {
+        eprintln!("{key} = {value:.3}: {parts}");
+        Self { key, value, parts }
+    }
+
+    fn ratio(key: &'static str, ours: f64, baseline: f64) -> Self {
+        Self::new(
+            key,
+            ours / baseline,
+            format!("{ours:.1} ms over {baseline:.1} ms"),
+        )
+    }
+}
+
+pub fn run(cluster: &Cluster, options: &Options) -> Result<()> {
+    gpuprof_tools::install(Purpose::Tests)?;
+    Cluster::build()?;
+    Profile::Release.build_shipped()?;
+    let wanted = |group: &Group| options.only.is_empty() || options.only.contains(group);
+    let mut figures = Vec::new();
+    let on_nodes: [(Group, Measure); 4] = [
+        (Group::Idle, node::idle_writes),
+        (Group::Blind, sessions::blind),
+        (Group::Start, sessions::start),
+        (Group::Node, node::crowded),
+    ];
+    if on_nodes.iter().any(|(group, _)| wanted(group)) {
+        cluster.up_released(&node::audit_flags(cluster))?;
+        for (_, measure) in on_nodes.iter().filter(|(group, _)| wanted(group)) {
+            figures.extend(measure(cluster).inspect_err(|_| eprint!("{}", cluster.diagnostics()))?);
+        }
+        cluster.down()?;
+    }
+    if wanted(&Group::Fleet) {
+        cluster.up_api_alone()?;
+        figures.extend(fleet::measure(cluster)?);
+        cluster.down()?;
+    }
+    if wanted(&Group::Explain) {
+        figures.push(explain::measure()?);
+    }
+    print(&figures, options.json);
+    Ok(())
+}
+
+fn print(figures: &[Figure], as_json: bool) {
+    let mut object = Map::new();
+    for (key, target) in TARGETS {
+        for Figure { value, parts, .. } in figures.iter().filter(|it| it.key == key) {
+            object.insert(key.to_owned(), json!((value * 1000.0).round() / 1000.0));
+            let verdict = if *value <= target { "holds" } else { "MISSED" };
+            if !as_json {
+                println!("{key:<18}{value:>9.2}  at most {target:<5} {verdict:<7} {parts}");
+            }
+        }
+    }
+    if as_json {
+        println!("{}", Value::Object(object));
+    }
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// The medians of two measurements that take turns, so that both meet the same disturbances.
+fn in_turns(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut baseline: impl FnMut() -> Result<f64>,
+) -> Result<(f64, f64)> {
+    let round = |_| Ok((ours()?, baseline()?));
+    let samples: Vec<(f64, f64)> = (0..rounds).map(round).collect::<Result<_>>()?;
+    eprintln!("  samples, in ms: {samples:.0?}");
+    let (ours, baseline) = samples.into_iter().unzip();
+    Ok((median(ours), median(baseline)))
+}
+
+/// A field of `/proc/PID/status`, such as `VmRSS`.
+fn mebibytes(status: &str, field: &str) -> Result<f64> {
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let kibibytes: f64 = line
+        .unwrap_or_default()
+        .trim_end_matches("kB")
+        .trim()
+        .parse()?;
+    Ok(kibibytes / 1024.0)
+}

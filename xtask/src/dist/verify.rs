@@ -1,0 +1,160 @@
+//! Installs a release as its users would, outside the checkout, and runs it on simulated GPUs.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use gpuprof_testbed::images::WORKLOAD;
+use gpuprof_testbed::{Cluster, Host, Machine, Run, build};
+
+use super::{Release, VERSION, build_for_old_glibc};
+
+/// Runs its arguments with the loader and libraries in `$0` in place of this machine's.
+const ON_OLD_GLIBC: &str = r#"mount --bind "$0/ld-linux-x86-64.so.2" /lib64/ld-linux-x86-64.so.2 &&
+    LD_LIBRARY_PATH="$0:$LIBRARIES" exec "$@""#;
+
+pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let home = home.path();
+    Command::new("tar")
+        .arg("-xf")
+        .arg(&release.archive)
+        .current_dir(home)
+        .text()?;
+    Cluster::build()?;
+    cluster.up_released("")?;
+    for node in Cluster::NODES {
+        let import = ["ctr", "-n", "k8s.io", "images", "import", "-"];
+        cluster
+            .node(node)
+            .command(&import)
+            .stdin(File::open(&release.image)?)
+            .text()?;
+    }
+    let tools = gpuprof_testbed::build::root().join("e2e/demo/values.yaml");
+    cluster
+        .helm(&["uninstall", "gpuprof", "-ngpuprof", "--wait"])
+        .text()?;
+    let defaults = cluster
+        .helm(&["show", "values"])
+        .arg(&release.chart)
+        .text()?;
+    let repository = defaults
+        .lines()
+        .find_map(|it| it.strip_prefix("  repository: "));
+    let image = format!(
+        "--set=image.tag=,image.repository={}",
+        repository.unwrap_or_default()
+    );
+    let mut install = cluster.helm(&[
+        "install",
+        "gpuprof",
+        "-ngpuprof",
+        "--wait",
+        &image,
+        "--values",
+    ]);
+    install
+        .arg(tools)
+        .arg(&release.chart)
+        .current_dir(home)
+        .text()?;
+    cluster.helm(&["test", "gpuprof", "-ngpuprof"]).text()?;
+    eprintln!("ok: the packaged chart and the image pass helm test");
+
+    let mut unpacked = cluster.command("unshare");
+    unpacked.args(["--mount", "sh", "-c", ON_OLD_GLIBC]);
+    unpacked
+        .arg(gpuprof_tools::old_glibc()?)
+        .arg(home.join("gpuprof"));
+    session(
+        unpacked.env("LIBRARIES", old_compiler_libraries()?),
+        home,
+        "unpacked",
+    )?;
+    eprintln!("ok: the archive's CLI runs a session on glibc 2.28");
+    canary(home)?;
+    eprintln!("ok: its test kernel is profiled on glibc 2.28");
+
+    build::cargo()
+        .args([
+            "install",
+            "--locked",
+            "--debug",
+            "gpuprof",
+            "--version",
+            VERSION,
+            "--git",
+        ])
+        .arg(format!("file://{}", build::root().display()))
+        .arg("--root")
+        .arg(home)
+        .current_dir(home)
+        .show()?;
+    session(
+        &mut cluster.command(home.join("bin/gpuprof")),
+        home,
+        "installed",
+    )?;
+    eprintln!("ok: the CLI from cargo install --git runs a session");
+    Ok(())
+}
+
+/// This machine's libgcc_s may need a later glibc.
+fn old_compiler_libraries() -> Result<String> {
+    Ok(gpuprof_tools::cache()?
+        .join("glibc-2.28/lib")
+        .display()
+        .to_string())
+}
+
+fn session(cli: &mut Command, home: &Path, name: &str) -> Result<()> {
+    cli.args([
+        "run",
+        "-ndefault",
+        "--name",
+        name,
+        "--image",
+        WORKLOAD,
+        "--",
+        "workload",
+    ]);
+    cli.current_dir(home).text()?;
+    let report = fs::read(home.join(name).join("report.ncu-rep"))?;
+    ensure!(report.starts_with(b"NVR"), "{name} has no report");
+    Ok(())
+}
+
+/// The simulated ncu and libcuda run in the same mounts, so they are built for the old glibc too.
+fn canary(home: &Path) -> Result<()> {
+    let mut built = Default::default();
+    for package in ["gpuprof-simulator", "gpuprof-simulator-cuda"] {
+        built = build_for_old_glibc(package)?;
+    }
+    let host = Host::start(&Machine::two_l20s())?;
+    let (ncu, libraries) = (host.ncu()?, home.join("lib"));
+    fs::remove_file(&ncu)?;
+    fs::copy(built.join("gpu-sim"), &ncu)?;
+    fs::create_dir(&libraries)?;
+    fs::copy(
+        built.join("libsimulated_cuda.so"),
+        libraries.join("libcuda.so"),
+    )?;
+    let mut doctor = host.command("unshare");
+    doctor
+        .args(["--mount", "sh", "-c", ON_OLD_GLIBC])
+        .arg(gpuprof_tools::old_glibc()?);
+    doctor
+        .arg(home.join("gpuprof"))
+        .args(["doctor", "--prove", "--ncu"])
+        .arg(ncu);
+    doctor.env(
+        "LIBRARIES",
+        format!("{}:{}", libraries.display(), old_compiler_libraries()?),
+    );
+    let output = doctor.output()?;
+    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+    ensure!(said.contains("profiled a test kernel"), "{said}");
+    Ok(())
+}
