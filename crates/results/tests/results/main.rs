@@ -3,6 +3,7 @@
 
 mod browser;
 mod comparisons;
+mod format_1;
 mod made_up;
 mod sweeps;
 mod tables;

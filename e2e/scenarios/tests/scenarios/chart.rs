@@ -103,3 +103,19 @@ fn the_plain_manifests_install_a_gpuprof_that_runs_a_session() {
     assert!(session.file("report.ncu-rep").starts_with(b"NVR"));
     bed.assert_node_is_whole();
 }
+
+#[test]
+fn the_api_server_takes_the_resources_of_format_1() {
+    let bed = Bed::new();
+    for stored in [
+        include_str!("../../../../crds/tests/format-1/session.json"),
+        include_str!("../../../../crds/tests/format-1/node.json"),
+        include_str!("../../../../crds/tests/format-1/collector.json"),
+    ] {
+        let mut object: serde_json::Value = serde_json::from_str(stored).unwrap();
+        object["metadata"] = json!({"name": "stored"});
+        let strictly = ["create", "--dry-run=server", "--validate=strict", "-f-"];
+        let mut create = bed.cluster.kubectl(&strictly);
+        create.text_with(object.to_string()).unwrap();
+    }
+}

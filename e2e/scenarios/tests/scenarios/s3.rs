@@ -1,4 +1,4 @@
-//! A real S3 server, SeaweedFS, at this machine's end of a cluster's private link.
+//! A real S3 server, SeaweedFS, in the control plane's network, which pods can reach.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -16,6 +16,7 @@ const FILER_PORT: u16 = 8888;
 
 pub struct S3 {
     address: String,
+    control_plane_pid: String,
     folder: TempDir,
     server: Option<Child>,
 }
@@ -31,8 +32,10 @@ impl S3 {
             json!({"name": "operator", "credentials": keys, "actions": ["Read", "Write", "List"]});
         let identities = json!({"identities": [user]}).to_string();
         fs::write(folder.path().join("s3.json"), identities).unwrap();
+        let pid = fs::read_to_string(bed.cluster.folder().join("cp/pid")).unwrap();
         Self {
-            address: format!("{subnet}.254"),
+            address: format!("{subnet}.1"),
+            control_plane_pid: pid.split(' ').next().unwrap().to_owned(),
             folder,
             server: None,
         }
@@ -51,7 +54,9 @@ impl S3 {
 
     pub fn start(&mut self) {
         let log = File::create(self.folder.path().join("log")).unwrap();
-        let server = Command::new(gpuprof_tools::helper("weed").unwrap())
+        let server = Command::new("nsenter")
+            .args(["--net", "--target", &self.control_plane_pid])
+            .arg(gpuprof_tools::helper("weed").unwrap())
             .args([
                 "server",
                 "-dir=.",
