@@ -18,6 +18,7 @@ use crate::session::Event;
 
 /// A process stuck in the driver ignores SIGKILL, and the node must not wait for it.
 const SWEEP_LIMIT: Duration = Duration::from_secs(2);
+const STOP_RETRY: Duration = Duration::from_millis(200);
 
 /// The load's part of the log.
 const LOAD_LOG_BYTES: usize = 256 << 10;
@@ -67,12 +68,14 @@ impl Profiler {
         kill_process(self.program.pid, signal).ok();
     }
 
-    /// Kills the profiler once `first` has run, without waiting for that here.
-    pub fn kill_after(&self, mut first: Command) {
+    /// Kills nsys once its `stop` command has had an answer, without waiting for that here.
+    pub fn kill_after(&self, mut stop: Command) {
         let pid = self.program.pid;
         thread::spawn(move || {
-            // The reaper may take its status first. Either way it has ended.
-            first.stdin(Stdio::null()).status().ok();
+            // The command waits only 3 s for a busy nsys.
+            while complaint(&mut stop).is_ok_and(|text| text.contains("timed out")) {
+                thread::sleep(STOP_RETRY);
+            }
             kill_process(pid, Signal::KILL).ok();
         });
     }
@@ -127,6 +130,18 @@ fn tee(mut output: impl Read, log: &Mutex<Log>) {
             .and_then(|()| stdout.flush())
             .ok();
     }
+}
+
+/// Runs a command, and returns its standard error.
+fn complaint(command: &mut Command) -> io::Result<String> {
+    let mut child = command
+        .stdin(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let text = child.stderr.take().map(io::read_to_string).transpose();
+    // The reaper may take its status first. Either way it has ended.
+    child.wait().ok();
+    Ok(text?.unwrap_or_default())
 }
 
 fn reap_until(profiler: Pid, mut load: Option<Pid>, events: &Sender<Event>) -> Option<i32> {

@@ -29,6 +29,10 @@ fn one_tenant_cannot_read_cancel_or_learn_of_anothers_session() {
         )
     };
 
+    // Each tenant needs a GPU.
+    bed.afterwards(|bed| bed.cluster.start_production_pod());
+    bed.try_kubectl("delete pod production -n default --grace-period 1")
+        .unwrap();
     let finished = bed.draft("hush-done").start();
     finished.succeeds();
     let draft = bed.draft("hush-live").env("RUN_SECONDS", "600");
@@ -192,7 +196,8 @@ fn a_forged_pod_or_status_gets_no_grant_and_no_files() {
         pods["items"][1].is_null()
     });
     assert_eq!(session.wait("is as before", |_| true)["pod"], recorded);
-    assert!(bed.get("profilingnode/node1")["spec"]["grants"].is_null());
+    let grants = bed.get("profilingnode/node1")["spec"]["grants"].take();
+    assert!(grants.is_null() || grants == json!({}), "{grants}");
 
     let patch = r#"patch profilingsession waiting --subresource status --type merge -p {"status":{"node":"node1"}}"#;
     let refusal = tenant
