@@ -1,4 +1,4 @@
-//! Two questions over gRPC: which devices a container got, and what its image would run.
+//! Questions over gRPC: which devices a container got, and what its image is and would run.
 //!
 //! The messages declare only the fields that are read, with the tags of the kubelet's pod-resources
 //! v1 API and of CRI v1.
@@ -63,7 +63,17 @@ struct ImageSpec {
 }
 
 #[derive(Clone, PartialEq, Message)]
+struct Image {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(string, repeated, tag = "3")]
+    repo_digests: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 struct ImageStatusResponse {
+    #[prost(message, optional, tag = "1")]
+    image: Option<Image>,
     #[prost(map = "string, string", tag = "2")]
     info: HashMap<String, String>,
 }
@@ -85,8 +95,7 @@ pub async fn devices(config: &Config, grant: &Grant) -> Result<Vec<String>> {
     Ok(gpus.flat_map(|devices| devices.ids).collect())
 }
 
-/// An image's ENTRYPOINT and CMD.
-pub async fn image_config(config: &Config, image: &str) -> Result<(Vec<String>, Vec<String>)> {
+async fn image_status(config: &Config, image: &str) -> Result<ImageStatusResponse> {
     let mut sockets = config
         .cri_socket
         .iter()
@@ -100,8 +109,19 @@ pub async fn image_config(config: &Config, image: &str) -> Result<(Vec<String>, 
         }),
         verbose: true,
     };
-    let status: ImageStatusResponse =
-        call(&socket, "/runtime.v1.ImageService/ImageStatus", request).await?;
+    call(&socket, "/runtime.v1.ImageService/ImageStatus", request).await
+}
+
+/// What a container's status would call the image of this name.
+pub async fn image_id(config: &Config, name: &str) -> Result<String> {
+    let image = image_status(config, name).await?.image;
+    let image = image.context("the runtime has no such image")?;
+    Ok(image.repo_digests.into_iter().next().unwrap_or(image.id))
+}
+
+/// An image's ENTRYPOINT and CMD.
+pub async fn image_config(config: &Config, image: &str) -> Result<(Vec<String>, Vec<String>)> {
+    let status = image_status(config, image).await?;
     let info: serde_json::Value = serde_json::from_str(
         status
             .info

@@ -2,6 +2,7 @@
 
 mod checks;
 mod collect;
+mod container;
 mod gate;
 mod gpus;
 mod salvage;
@@ -76,6 +77,7 @@ impl Run {
     }
 
     async fn pass(&self, slot: &mut Option<Gate>) -> Result<(), Finding> {
+        container::await_start(self).await?;
         let connect = Gate::connect(&self.agent, &self.uid, self.resumed);
         // A resumed run may have results to hand over, even if it was revoked meanwhile.
         let gate = slot.insert(if self.resumed {

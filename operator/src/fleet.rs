@@ -1,10 +1,11 @@
 //! The leader's caches, and which change wakes which controller.
 
+mod candidates;
 pub mod digest;
 mod index;
 mod trim;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -25,7 +26,8 @@ use crate::files::Files;
 use crate::metrics::Finished;
 use crate::mover::Mover;
 use crate::session::Slices;
-use digest::{Candidate, EnabledNode, Gpus, Kinds, Labels, SessionDigest};
+use candidates::Candidates;
+use digest::{EnabledNode, Gpus, Kinds, SessionDigest};
 use index::Index;
 use trim::AgentPod;
 
@@ -47,9 +49,8 @@ pub struct Fleet {
     /// Rung when a session may have gone.
     pub sessions_gone: Arc<Notify>,
     pub nodes: Store<NodeMeta>,
-    enabled: Index<Arc<EnabledNode>>,
+    pub candidates: Candidates,
     pub profiling_nodes: Store<PublishedNode>,
-    gpus: Index<Gpus>,
     /// The nodes with a hold, a request for one, or a permit.
     pub pausing: Index<()>,
     /// Rung when a `ProfilingNode` changes.
@@ -122,13 +123,19 @@ impl Fleet {
             nodes: to_nodes,
         };
         let (sessions_by_uid, sessions_gone) = (Index::default(), Arc::default());
-        let (gpus, pausing, nodes_changed) = (Index::default(), Index::default(), Arc::default());
-        let (enabled, ready_agents) = (Index::default(), Index::default());
+        let (pausing, nodes_changed) = (Index::default(), Arc::default());
+        let (candidates, ready_agents) = (Candidates::default(), Index::default());
         watch_session_pods(&client, &bell);
         let fleet = Self {
             sessions: watch_sessions(&client, &bell, &sessions_by_uid, &sessions_gone),
-            nodes: watch_nodes(&client, &bell, &enabled),
-            profiling_nodes: watch_profiling_nodes(&client, &bell, &gpus, &pausing, &nodes_changed),
+            nodes: watch_nodes(&client, &bell, &candidates.enabled),
+            profiling_nodes: watch_profiling_nodes(
+                &client,
+                &bell,
+                &candidates.gpus,
+                &pausing,
+                &nodes_changed,
+            ),
             agents: watch_agents(&client, &bell, &ready_agents),
             paused_pods: bell.cache(
                 (Api::all(client.clone()), gpuprof_cluster::PAUSED_POD_LABEL),
@@ -145,8 +152,7 @@ impl Fleet {
             files,
             sessions_by_uid,
             sessions_gone,
-            enabled,
-            gpus,
+            candidates,
             pausing,
             nodes_changed,
             ready_agents,
@@ -177,28 +183,6 @@ impl Fleet {
 
     pub fn has_ready_agent(&self, node: &str) -> bool {
         self.ready_agents.lock().get(node).is_some()
-    }
-
-    pub fn nodes_with_gpus(&self) -> usize {
-        self.gpus.lock().iter().len()
-    }
-
-    /// At most `limit` of the enabled nodes that have these labels, or the one that is pinned if it has.
-    pub fn candidates(
-        &self,
-        selector: &BTreeMap<String, String>,
-        pin: Option<&str>,
-        limit: usize,
-    ) -> Vec<Candidate> {
-        let (wanted, enabled, gpus) = (Labels::of(selector), self.enabled.lock(), self.gpus.lock());
-        let fitting = enabled.iter().filter(|(name, node)| {
-            pin.is_none_or(|pin| pin == *name) && node.labels.include(&wanted)
-        });
-        let candidates = fitting.take(limit).map(|(name, node)| Candidate {
-            node: Arc::clone(node),
-            gpus: gpus.get(name).cloned(),
-        });
-        candidates.collect()
     }
 
     /// The size of all the files of a namespace's sessions.

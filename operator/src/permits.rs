@@ -59,7 +59,10 @@ pub async fn control(fleet: &Fleet) {
         let pausing = |(name, ()): (&str, &())| fleet.profiling_nodes.get(&ObjectRef::new(name));
         let cached: Vec<_> = fleet.pausing.lock().iter().filter_map(pausing).collect();
         let nodes: Vec<&ProfilingNode> = cached.iter().flat_map(|node| &node.0).collect();
-        let limit = fleet.config.max_paused_nodes.of(fleet.nodes_with_gpus());
+        let limit = fleet
+            .config
+            .max_paused_nodes
+            .of(fleet.candidates.nodes_with_gpus());
         for (node, permit) in answers(&nodes, &mut given, limit, Timestamp::now()) {
             // A merge patch keeps what it does not name.
             let permit = permit.map(|permit| {

@@ -202,8 +202,10 @@ async fn look(fleet: &Fleet, session: &ProfilingSession) -> Result<Seen> {
         let of_pod = pod.iter().flat_map(|pod| &pod.spec);
         selector.extend(of_pod.flat_map(|spec| spec.node_selector.clone()).flatten());
         // Once there is a pod, it matters only whether there is any node.
-        let limit = if pod.is_some() { 1 } else { usize::MAX };
-        eligible = fit::Eligible::of(&fleet.candidates(&selector, pin.as_deref(), limit));
+        eligible = fit::Eligible::of(&match pod {
+            Some(_) => fleet.candidates.some(&selector, pin.as_deref(), 1),
+            None => fleet.candidates.all(&selector, pin.as_deref()),
+        });
         if pod.is_none() && fleet.config.max_namespace_mib > 0 {
             bytes_kept = fleet.bytes_kept_by(&session.namespace().unwrap_or_default());
         }

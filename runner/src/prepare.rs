@@ -1,7 +1,9 @@
 //! Checks all that can fail before anything is paused.
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread::JoinHandle;
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_gate::{FileKind, Plan};
@@ -20,30 +22,67 @@ pub struct Prepared {
     pub command: Command,
 }
 
+/// What starting ncu has shown: its release, and what it makes of the flags.
+struct Trial {
+    ncu: Ncu,
+    release: Result<Release, NcuError>,
+    flags: Result<(), NcuError>,
+}
+
+/// A trial of ncu that runs while the agent is on its way.
+pub struct HeadStart(JoinHandle<Result<Trial, Finding>>);
+
+impl HeadStart {
+    pub fn begin(workspace: &Workspace, plan: &Plan) -> Option<Self> {
+        let (location, tmp, plan) = (location(workspace, plan), workspace.tmp(), plan.clone());
+        let is_for_ncu = plan.nsys.is_none();
+        is_for_ncu.then(|| Self(std::thread::spawn(move || trial(&location, &tmp, &plan))))
+    }
+}
+
+fn location(workspace: &Workspace, plan: &Plan) -> PathBuf {
+    plan.tool_path.clone().unwrap_or_else(|| workspace.tool())
+}
+
+fn trial(location: &Path, tmp: &Path, plan: &Plan) -> Result<Trial, Finding> {
+    std::fs::create_dir_all(tmp).map_err(because(Code::GATE_FAILED))?;
+    let ncu = Ncu::find(Some(location)).map_err(because(Code::TOOL_NOT_FOUND))?;
+    let release = ncu.release();
+    let mut known = release.iter();
+    let flags = known.try_for_each(|it| ncu.check_flags(it, &plan.ncu, &plan.capture, tmp));
+    Ok(Trial {
+        ncu,
+        release,
+        flags,
+    })
+}
+
 pub fn prepare(
     workspace: &Workspace,
     plan: &Plan,
     program: &[OsString],
+    head_start: Option<HeadStart>,
 ) -> Result<Prepared, Finding> {
     let launcher = crate::program::check(program)?;
     if let Some(load) = &plan.load {
         crate::program::check_load(load)?;
     }
 
-    let tmp = workspace.tmp();
-    std::fs::create_dir_all(&tmp).map_err(because(Code::GATE_FAILED))?;
-    let location = plan.tool_path.clone().unwrap_or_else(|| workspace.tool());
+    let (location, tmp) = (location(workspace, plan), workspace.tmp());
     if let Some(options) = &plan.nsys {
+        std::fs::create_dir_all(&tmp).map_err(because(Code::GATE_FAILED))?;
         return crate::timeline::prepare(workspace, plan, options, &location, program);
     }
-    let ncu = Ncu::find(Some(&location)).map_err(because(Code::TOOL_NOT_FOUND))?;
+    let early = head_start.and_then(|it| it.0.join().ok());
+    let Trial {
+        ncu,
+        release,
+        flags,
+    } = early.unwrap_or_else(|| trial(&location, &tmp, plan))?;
     // Where the tool cannot even start, a static launcher has nothing dynamic to launch.
-    let release = ncu
-        .release()
+    let release = release
         .map_err(|error| launcher.unwrap_or_else(|| because(Code::TOOL_NOT_FOUND)(error)))?;
-
-    ncu.check_flags(&release, &plan.ncu, &plan.capture, &tmp)
-        .map_err(cause)?;
+    flags.map_err(cause)?;
     let report = workspace.file(FileKind::Report);
     let command = ncu
         .profile(&release, &plan.ncu, &plan.capture, &report, &tmp, program)

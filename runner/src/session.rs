@@ -46,6 +46,7 @@ struct Session {
     agent: Option<(u64, UnixStream)>,
     agent_seen: Instant,
     image: Option<String>,
+    head_start: Option<prepare::HeadStart>,
     tool: Option<prepare::Tool>,
     command: Option<Command>,
     profiler: Option<Profiler>,
@@ -68,6 +69,7 @@ pub fn run(workspace: Workspace, plan: Plan, arguments: Vec<OsString>) -> Result
         stage: Stage::Waiting,
     };
     let mut session = Session {
+        head_start: prepare::HeadStart::begin(&workspace, &plan),
         workspace,
         plan,
         arguments,
@@ -187,7 +189,12 @@ impl Session {
             .map(OsString::from)
             .chain(self.arguments.clone())
             .collect();
-        match prepare::prepare(&self.workspace, &self.plan, &program) {
+        match prepare::prepare(
+            &self.workspace,
+            &self.plan,
+            &program,
+            self.head_start.take(),
+        ) {
             Ok(mut prepared) => {
                 prepare::confine(&mut prepared.command, gpus);
                 (self.tool, self.command) = (Some(prepared.tool), Some(prepared.command));

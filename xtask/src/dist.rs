@@ -125,6 +125,7 @@ fn package_chart(repository: &str, folder: &Path) -> Result<()> {
 /// Builds a package in the release profile against the old glibc, and returns the folder of its files.
 fn build_for_old_glibc(package: &str) -> Result<PathBuf> {
     let compiler = gpuprof_tools::for_old_glibc("gcc")?;
+    drop_search_path(&compiler)?;
     let variable = TARGET.replace('-', "_");
     // With a named target, these apply to what is shipped and not to build scripts.
     build::cargo()
@@ -144,6 +145,22 @@ fn build_for_old_glibc(package: &str) -> Result<PathBuf> {
         )
         .show()?;
     Ok(build::target()?.join(TARGET).join("release"))
+}
+
+/// conda's compiler would have each program look for libraries in the compiler's own folder.
+fn drop_search_path(compiler: &Path) -> Result<()> {
+    let path = Command::new(compiler)
+        .arg("-print-file-name=specs")
+        .text()?;
+    let (path, prefix) = (
+        path.trim(),
+        compiler.ancestors().nth(2).context("no prefix")?,
+    );
+    let specs = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
+    Ok(fs::write(
+        path,
+        specs.replace(&format!("-rpath {}/lib", prefix.display()), ""),
+    )?)
 }
 
 fn archive_cli(archive: &Path) -> Result<()> {

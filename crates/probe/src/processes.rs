@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::mem::MaybeUninit;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -19,6 +20,8 @@ use crate::{Host, cgroup, child};
 const MAP_DEADLINE: Duration = Duration::from_secs(2);
 const MOST_MAP_BYTES: u64 = 64 << 20;
 const MOST_LIBRARIES: usize = 16;
+const MOST_THREADS: usize = 4;
+const PROCESSES_A_THREAD: usize = 250;
 const PF_EXITING: u64 = 4;
 
 pub(crate) struct Scan {
@@ -56,34 +59,22 @@ impl Host {
     pub(crate) fn scan(&self) -> Scan {
         let mut processes = Vec::new();
         let mut hidden = BTreeSet::new();
-        let entries = self
-            .resolve("proc")
-            .and_then(fs::read_dir)
-            .into_iter()
-            .flatten()
-            .flatten();
-        for entry in entries {
-            let Some(pid) = entry
-                .file_name()
-                .to_str()
-                .and_then(|name| name.parse().ok())
-            else {
-                continue;
-            };
-            let fds = match self.live {
-                true => Ok(entry.path().join("fd")),
-                false => self.resolve(format!("proc/{pid}/fd")),
-            };
-            match fds.and_then(|fds| open_minors(&fds)) {
-                Ok(Some(minors)) => processes.extend(self.describe(pid, minors)),
+        let entries = self.resolve("proc").and_then(fs::read_dir);
+        let entries = entries.into_iter().flatten().flatten();
+        let pids: Vec<u32> = entries
+            .filter_map(|it| it.file_name().to_str()?.parse().ok())
+            .collect();
+        for (pid, minors) in self.open_minors_of(&pids) {
+            match minors {
+                Ok(minors) => processes.extend(self.describe(pid, minors)),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     // The kernel gives this answer, even to root, for a process that is ending.
                     if !self.live || self.stat(pid).is_some_and(|stat| !stat.ending) {
                         hidden.insert(pid);
                     }
                 }
-                // It has no GPU open, or has ended since the listing.
-                Ok(None) | Err(_) => {}
+                // It has ended since the listing.
+                Err(_) => {}
             }
         }
         processes.sort_by_key(|process| process.pid);
@@ -103,6 +94,39 @@ impl Host {
             hidden.insert(1);
         }
         Scan { processes, hidden }
+    }
+
+    /// Leaves out those that have no file of the driver open. Nearly all of the time goes by in the
+    /// kernel, and some of it while monitoring is paused, so a crowded machine gets a few threads.
+    fn open_minors_of(&self, pids: &[u32]) -> Vec<(u32, io::Result<BTreeSet<u32>>)> {
+        let proc = self.resolve("proc").unwrap_or_default();
+        let look = |&pid: &u32| {
+            let fds = match self.live {
+                true => Ok(proc.join(format!("{pid}/fd"))),
+                false => self.resolve(format!("proc/{pid}/fd")),
+            };
+            Some((pid, fds.and_then(|fds| open_minors(&fds)).transpose()?))
+        };
+        let next = AtomicUsize::new(0);
+        let share = || -> Vec<_> {
+            let mine = std::iter::from_fn(|| pids.get(next.fetch_add(1, Ordering::Relaxed)));
+            mine.filter_map(look).collect()
+        };
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let threads = cores.min(MOST_THREADS).min(pids.len() / PROCESSES_A_THREAD);
+        thread::scope(|scope| {
+            let start = |_| thread::Builder::new().spawn_scoped(scope, share).ok();
+            let helpers: Vec<_> = (1..threads).filter_map(start).collect();
+            let mut found = share();
+            for helper in helpers {
+                found.extend(
+                    helper
+                        .join()
+                        .unwrap_or_else(|it| std::panic::resume_unwind(it)),
+                );
+            }
+            found
+        })
     }
 
     /// None for one of our own probes, and for a process that has ended.

@@ -64,3 +64,18 @@ fn processes_that_end_during_a_scan_do_not_hide_one_that_stays() {
     steady.wait().unwrap();
     assert!(always_found);
 }
+
+#[test]
+fn a_crowded_machines_scan_finds_each_process_once_and_in_order() {
+    let root = tempfile::tempdir().unwrap();
+    for pid in 1..=1200 {
+        let process = root.path().join(format!("proc/{pid}"));
+        fs::create_dir_all(process.join("fd")).unwrap();
+        fs::write(process.join("comm"), "app\n").unwrap();
+        let target = ["/dev/nvidia0", "/dev/null", "/dev/null"][pid % 3];
+        std::os::unix::fs::symlink(target, process.join("fd/3")).unwrap();
+    }
+    let found = Host::files(root.path()).gpu_processes();
+    let pids: Vec<u32> = found.iter().map(|process| process.pid).collect();
+    assert_eq!(pids, Vec::from_iter((3..=1200).step_by(3)));
+}

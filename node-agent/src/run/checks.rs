@@ -70,14 +70,7 @@ pub async fn check(run: &Run, runner: &Status) -> Result<Checked, Finding> {
         }
     }
 
-    let mut statuses = pod
-        .status
-        .iter()
-        .flat_map(|status| status.container_statuses.iter().flatten());
-    let container = statuses.find(|status| status.name == grant.container);
-    let image = container
-        .map(|status| status.image_id.clone())
-        .filter(|id| !id.is_empty());
+    let image = super::container::image(run, &pod).await;
     let prefix = match grant.program {
         Program::Command => Vec::new(),
         program => {

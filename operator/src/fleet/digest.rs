@@ -14,7 +14,7 @@ use crate::session::is_released;
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// Labels as sorted hashes, since a GPU node has about a hundred. The scheduler checks the real ones.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Labels(Box<[u64]>);
 
 impl Labels {
@@ -31,7 +31,7 @@ impl Labels {
 }
 
 /// A Node that may be profiled on.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct EnabledNode {
     pub name: String,
     pub hostname: Option<String>,
@@ -77,7 +77,7 @@ impl Hardware {
 pub struct Kinds(HashSet<Arc<Hardware>>);
 
 /// The GPUs of a node that has some.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Gpus {
     pub hardware: Arc<Hardware>,
     /// Each one's UUID and device minor.
@@ -114,7 +114,7 @@ pub struct Candidate {
     pub gpus: Option<Gpus>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct SessionDigest {
     pub namespace: String,
     /// Whether its status has the run's result, with the node given back.

@@ -11,6 +11,7 @@ pub struct Entries<T> {
     /// Each with the listing in or after which it was last seen.
     digests: HashMap<String, (u32, T)>,
     listing: u32,
+    version: u64,
 }
 
 impl<T> Default for Index<T> {
@@ -18,6 +19,7 @@ impl<T> Default for Index<T> {
         Self(Arc::new(Mutex::new(Entries {
             digests: HashMap::new(),
             listing: 0,
+            version: 0,
         })))
     }
 }
@@ -28,7 +30,7 @@ impl<T> Clone for Index<T> {
     }
 }
 
-impl<T> Index<T> {
+impl<T: PartialEq> Index<T> {
     pub fn lock(&self) -> MutexGuard<'_, Entries<T>> {
         super::lock(&self.0)
     }
@@ -40,20 +42,37 @@ impl<T> Index<T> {
         key: impl FnOnce(&K) -> String,
         digest: impl FnOnce(&K) -> Option<T>,
     ) {
-        let Entries { digests, listing } = &mut *self.lock();
+        let Entries {
+            digests,
+            listing,
+            version,
+        } = &mut *self.lock();
+        let size = digests.len();
         match event {
             Event::Init => *listing += 1,
             Event::InitDone => digests.retain(|_, (seen, _)| seen == listing),
             Event::Delete(object) => drop(digests.remove(&key(object))),
-            Event::Apply(object) | Event::InitApply(object) => drop(match digest(object) {
-                Some(digest) => digests.insert(key(object), (*listing, digest)),
-                None => digests.remove(&key(object)),
-            }),
+            Event::Apply(object) | Event::InitApply(object) => {
+                drop(match (key(object), digest(object)) {
+                    (key, Some(digest)) => {
+                        *version +=
+                            u64::from(digests.get(&key).is_some_and(|(_, old)| *old != digest));
+                        digests.insert(key, (*listing, digest))
+                    }
+                    (key, None) => digests.remove(&key),
+                })
+            }
         }
+        *version += u64::from(digests.len() != size);
     }
 }
 
 impl<T> Entries<T> {
+    /// It changes whenever the digests do.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
     pub fn get(&self, key: &str) -> Option<&T> {
         self.digests.get(key).map(|(_, digest)| digest)
     }

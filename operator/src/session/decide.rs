@@ -208,7 +208,11 @@ impl Decision<'_> {
             (None, Some(node)) => waiting::new_node(pod, node, self.now),
             (None, None) => Some(Code::AGENT_UNAVAILABLE.into()),
         };
-        if self.status.cause.is_some() || !startup::is_running(pod, &container) {
+        // The kubelet takes a second to report a start. An agent that publishes a certificate is
+        // recent enough to watch for the start itself.
+        let watches = node.is_some_and(|node| node.certificate_sha256.is_some());
+        let due = startup::is_running(pod, &container) || watches && startup::has_one_left(pod);
+        if self.status.cause.is_some() || !due {
             return Ok(None);
         }
         let grant = Box::new(self.grant(pod, container)?);
@@ -294,7 +298,12 @@ impl Decision<'_> {
             }
             return None;
         }
-        let stop = grant.revoked.clone().or_else(|| self.reason_to_stop());
+        let failed = self.watch_start(&run, grant).err();
+        let stop = grant
+            .revoked
+            .clone()
+            .or(failed)
+            .or_else(|| self.reason_to_stop());
         if node.spec.stale {
             let run_limit = i64::from(self.session.spec.timeout_seconds) + SILENT_AGENT_SECONDS;
             let cause = stop
@@ -310,6 +319,18 @@ impl Decision<'_> {
             self.status.cause = Some(cause);
         }
         stop.filter(|_| grant.revoked.is_none())
+    }
+
+    /// A grant can come before its container, which may yet fail to start.
+    fn watch_start(&mut self, run: &RunStatus, grant: &Grant) -> Result<(), Finding> {
+        let starting = |pod: &&Pod| {
+            run.phase == RunPhase::Checking && !startup::is_running(pod, &grant.container)
+        };
+        let pod = self.seen.pod.as_ref().filter(starting);
+        if let Some(trouble) = pod.and_then(|pod| startup::trouble(pod, &grant.container)) {
+            self.status.cause = Some(trouble.passing()?);
+        }
+        Ok(())
     }
 
     fn reason_to_stop(&self) -> Option<Finding> {

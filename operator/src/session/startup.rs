@@ -71,6 +71,18 @@ pub fn is_running(pod: &Pod, container: &str) -> bool {
     })
 }
 
+/// Whether the profiled container is the only one left to start.
+pub fn has_one_left(pod: &Pod) -> bool {
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|it| it.conditions.iter().flatten());
+    pod.spec
+        .as_ref()
+        .is_some_and(|spec| spec.containers.len() == 1)
+        && conditions.any(|it| it.type_ == "Initialized" && it.status == "True")
+}
+
 /// Whether the pod's check has found no shell in the program's image.
 pub fn lacks_shell(pod: &Pod) -> bool {
     exit_code(pod, SHELL_CONTAINER) == Some(NO_SHELL_EXIT_CODE.into())

@@ -107,9 +107,9 @@ const REQUIRED_TERMS: [&str; 5] = [
 ];
 
 /// The nodes that the pod's nodeSelector admits, or the one of them that it is pinned to.
-fn candidates(fleet: &Fleet, pod: &Value) -> Vec<Candidate> {
+fn candidates(fleet: &Fleet, pod: &Value) -> Arc<[Candidate]> {
     let selector = serde_json::from_value(pod["spec"]["nodeSelector"].clone()).unwrap_or_default();
-    fleet.candidates(&selector, pin(pod), usize::MAX)
+    fleet.candidates.all(&selector, pin(pod))
 }
 
 /// The node that every term of the pod's affinity names.

@@ -154,6 +154,42 @@ fn a_run_that_waits_at_the_gate_past_its_start_timeout_is_revoked_with_what_it_w
 }
 
 #[test]
+fn a_pod_is_granted_while_its_container_starts_and_revoked_if_that_fails() {
+    let recorded = json!({"uid": "p", "attempt": 1, "access": "Perfmon", "toolImage": "new"});
+    let starting = plain(json!({"phase": "Starting", "pod": recorded}));
+    let decision = |reason: &str, certificate: Value, grants: Value| {
+        let main = json!({"name": "main", "image": "app", "imageID": "", "ready": false, "restartCount": 0, "state": {"waiting": {"reason": reason}}});
+        let status = json!({"conditions": [{"type": "Initialized", "status": "True"}], "containerStatuses": [main]});
+        let pod = json!({"metadata": {"uid": "p"}, "spec": {"nodeName": "node1", "containers": [{"name": "main"}]}, "status": status});
+        let gpu = json!({"uuid": "GPU-a", "state": "Ready", "computeCapability": "8.9", "access": "Perfmon"});
+        let status = json!({"enabled": true, "state": "Ready", "driver": "580.1", "gpus": [gpu], "certificateSha256": certificate});
+        let node =
+            json!({"metadata": {"name": "node1"}, "spec": {"grants": grants}, "status": status});
+        let seen = Seen {
+            pod: Some(from_value(pod).unwrap()),
+            node: Some(from_value(node).unwrap()),
+            ..Seen::default()
+        };
+        decide(&starting, &seen, &config(), at(0))
+    };
+    assert_eq!(decision("PodInitializing", Value::Null, json!({})).1, None);
+    let Some(Deed::Grant { grant, .. }) = decision("PodInitializing", json!("ab"), json!({})).1
+    else {
+        panic!("not granted")
+    };
+    let granted = |reason| decision(reason, json!("ab"), json!({"p": grant}));
+    let (status, deed) = granted("ErrImagePull");
+    assert_eq!(
+        (status.cause.unwrap().code, deed),
+        (Code::IMAGE_PULL_FAILED, None)
+    );
+    let Some(Deed::Grant { grant, .. }) = granted("InvalidImageName").1 else {
+        panic!("not revoked")
+    };
+    assert_eq!(grant.revoked.unwrap().code, Code::IMAGE_PULL_FAILED);
+}
+
+#[test]
 fn the_pod_keeps_the_templates_own_settings_and_loses_what_would_kill_the_runner() {
     let term = json!({"matchExpressions": [{"key": "pool", "operator": "Exists"}]});
     let mut session = session(

@@ -17,6 +17,8 @@ const PODS: &str = "/api/v1/namespaces/default/pods";
 const EXPORTER: &str = "dcgm-exporter";
 /// An agent leaves a young collector alone for 5 s.
 const SETTLED: Duration = Duration::from_secs(6);
+/// Long enough for the exporter's old pod to go. Until then its DaemonSet starts no other.
+const RUN_SECONDS: &str = "2";
 const ROUNDS: usize = 7;
 
 pub(super) fn blind(cluster: &Cluster) -> Result<Vec<Figure>> {
@@ -126,7 +128,7 @@ fn pod_spec(init_containers: &Value) -> Value {
         "initContainers": init_containers,
         "containers": [{
             "name": "main", "image": WORKLOAD, "command": ["workload"],
-            "env": [{"name": "GPU_SIM_STAMPS", "value": "1"}, {"name": "RUN_SECONDS", "value": "0.1"}],
+            "env": [{"name": "GPU_SIM_STAMPS", "value": "1"}, {"name": "RUN_SECONDS", "value": RUN_SECONDS}],
             "resources": {"limits": {"nvidia.com/gpu": "1"}},
         }],
     })

@@ -41,10 +41,17 @@ impl Recent {
     }
 }
 
+/// Where an anchor ends: after this many letters of that phrase.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) phrase: usize,
+    pub(super) letters: usize,
+}
+
 pub(super) struct Anchors {
     /// How many phrases still wanted have an anchor with this hash.
     filter: Box<[u8; 1 << FILTER_BITS]>,
-    phrases: HashMap<u64, Vec<usize>>,
+    phrases: HashMap<u64, Vec<Place>>,
     anchors: Vec<Vec<Recent>>,
 }
 
@@ -72,7 +79,11 @@ impl Anchors {
             let anchors: Vec<_> = parts(runs).filter_map(rarest).collect();
             for anchor in &anchors {
                 this.filter[anchor.slot()] += 1;
-                this.phrases.entry(anchor.key()).or_default().push(phrase);
+                let same = (LETTERS..)
+                    .zip(runs)
+                    .filter(|(_, run)| run.key() == anchor.key());
+                let places = same.map(|(letters, _)| Place { phrase, letters });
+                this.phrases.entry(anchor.key()).or_default().extend(places);
             }
             this.anchors.push(anchors);
         }
@@ -90,8 +101,8 @@ impl Anchors {
         last.map(|last| last + 1)
     }
 
-    /// The phrases that have these letters as an anchor.
-    pub(super) fn phrases(&self, recent: Recent) -> &[usize] {
+    /// Where phrases have these letters as an anchor.
+    pub(super) fn places(&self, recent: Recent) -> &[Place] {
         self.phrases.get(&recent.key()).map_or(&[], Vec::as_slice)
     }
 
@@ -100,7 +111,7 @@ impl Anchors {
         for anchor in std::mem::take(&mut self.anchors[phrase]) {
             self.filter[anchor.slot()] -= 1;
             if let Some(phrases) = self.phrases.get_mut(&anchor.key()) {
-                phrases.retain(|&other| other != phrase);
+                phrases.retain(|other| other.phrase != phrase);
             }
         }
     }

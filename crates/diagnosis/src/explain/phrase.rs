@@ -50,6 +50,32 @@ impl Phrase {
     }
 }
 
+/// Whether a phrase's letters could lie on both sides of `at`. It rules out most anchors of a
+/// healthy log, far more cheaply than a search for the phrase's start.
+pub(super) fn may_surround(before: &[u8], after: &[u8], text: &[u8], at: usize) -> bool {
+    let text = &text[..text.len().min(at + LONGEST_MATCH)];
+    let letters_before = |end: usize| {
+        let places = (at.saturating_sub(LONGEST_MATCH)..end).rev();
+        places.filter(|&place| text[place].is_ascii_alphabetic())
+    };
+    let mut pairs = (0..before.len()).rev().zip(letters_before(at));
+    if let Some((index, place)) =
+        pairs.find(|&(index, place)| text[place].to_ascii_lowercase() != before[index])
+    {
+        // Only a line's prefix can be in the way, and then the line before ends in the phrase.
+        let from = place.saturating_sub(LONGEST_PREFIX);
+        let line_end = memchr::memrchr2(b'\n', b'\r', &text[from..place]);
+        let last = line_end.and_then(|end| letters_before(from + end).next());
+        // The prefix's own last letters may have matched by chance.
+        let unsure = &before[index..before.len().min(index + 3)];
+        if !last.is_some_and(|last| unsure.contains(&text[last].to_ascii_lowercase())) {
+            return false;
+        }
+    }
+    let mut steps = MOST_STEPS;
+    end_of(after, text, at, &mut steps).is_some()
+}
+
 /// Where `wanted` ends, if the text has it at `at`.
 fn end_of(mut wanted: &[u8], text: &[u8], mut at: usize, steps: &mut u32) -> Option<usize> {
     while let Some((&next, rest)) = wanted.split_first() {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use memchr::memmem;
 
 use super::anchor::{Anchors, Recent};
-use super::phrase::{LONGEST_MATCH, Phrase};
+use super::phrase::{LONGEST_MATCH, Phrase, may_surround};
 use super::quote;
 use super::signs::{self, Says, Sign};
 
@@ -31,6 +31,7 @@ pub(super) struct Sighting {
 struct Search {
     sign: &'static Sign,
     phrase: Phrase,
+    letters: Vec<u8>,
     /// No match starts before this offset in the text.
     tried: usize,
 }
@@ -48,16 +49,18 @@ pub(super) struct Scanner {
 impl Default for Scanner {
     fn default() -> Self {
         let searches = signs::all().iter().flat_map(|sign| {
-            sign.wordings.iter().map(move |wording| Search {
-                sign,
-                phrase: Phrase::new(wording),
-                tried: 0,
+            sign.wordings.iter().map(move |wording| {
+                let phrase = Phrase::new(wording);
+                Search {
+                    sign,
+                    letters: phrase.leading_letters(),
+                    phrase,
+                    tried: 0,
+                }
             })
         });
         let searches: Vec<_> = searches.collect();
-        let letters = searches
-            .iter()
-            .map(|search| search.phrase.leading_letters());
+        let letters = searches.iter().map(|search| search.letters.clone());
         Self {
             text: Vec::new(),
             scanned: 0,
@@ -106,9 +109,12 @@ impl Scanner {
         {
             self.scanned += read;
             let mut found = Vec::new();
-            for &index in self.anchors.phrases(self.recent) {
-                let search = &mut self.searches[index];
-                if let Some(range) = search.next_match(&self.text, self.scanned) {
+            for place in self.anchors.places(self.recent) {
+                let search = &mut self.searches[place.phrase];
+                let (before, after) = search.letters.split_at(place.letters);
+                if may_surround(before, after, &self.text, self.scanned)
+                    && let Some(range) = search.next_match(&self.text, self.scanned)
+                {
                     found.push((search.sign, range));
                 }
             }
