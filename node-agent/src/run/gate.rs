@@ -48,20 +48,13 @@ impl Gate {
         listened_before: bool,
     ) -> Result<Self, Finding> {
         let path = volume(agent, pod_uid).join(SOCKET);
-        let until = Instant::now() + CONNECT_LIMIT;
-        let stream = loop {
-            match connect_without_following(&path).await {
-                Ok(stream) => break stream,
-                Err(_) if listened_before => return Err(Code::POD_LOST.into()),
-                Err(error) if error.kind() == io::ErrorKind::NotFound && Instant::now() < until => {
-                    sleep(CONNECT_POLL).await
-                }
-                Err(error) => {
-                    return Err(broken(format!(
-                        "cannot connect to the pod's socket: {error}"
-                    )));
-                }
-            }
+        let stream = if listened_before {
+            let again = connect_without_following(&path).await;
+            again.map_err(|_| Code::POD_LOST)?
+        } else {
+            connect_once_listening(&path, CONNECT_LIMIT)
+                .await
+                .map_err(|error| broken(format!("cannot connect to the pod's socket: {error}")))?
         };
         let peer = stream
             .peer_cred()
@@ -180,6 +173,20 @@ async fn read_status(
     Ok(status)
 }
 
+/// A socket's file appears when it is bound, and refuses callers until its owner listens.
+async fn connect_once_listening(path: &Path, limit: Duration) -> io::Result<UnixStream> {
+    let too_early = [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused];
+    let until = Instant::now() + limit;
+    loop {
+        match connect_without_following(path).await {
+            Err(error) if too_early.contains(&error.kind()) && Instant::now() < until => {
+                sleep(CONNECT_POLL).await
+            }
+            result => return result,
+        }
+    }
+}
+
 /// The pod owns the last component, and could make it a link to one of the host's sockets. Going
 /// through a descriptor also gets around the 108-byte limit on socket paths.
 async fn connect_without_following(path: &Path) -> io::Result<UnixStream> {
@@ -211,6 +218,26 @@ mod tests {
             .await
             .unwrap_err();
         assert_eq!(error.to_string(), "it is not a socket");
+    }
+
+    #[tokio::test]
+    async fn a_socket_that_is_bound_and_not_yet_listening_is_waited_for() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join(SOCKET);
+        let socket = tokio::net::UnixSocket::new_stream().unwrap();
+        socket.bind(&path).unwrap();
+        let impatient = connect_once_listening(&path, Duration::ZERO).await;
+        assert_eq!(
+            impatient.unwrap_err().kind(),
+            io::ErrorKind::ConnectionRefused
+        );
+
+        let (connected, _listener) = tokio::join!(
+            biased;
+            connect_once_listening(&path, CONNECT_LIMIT),
+            async { socket.listen(1).unwrap() }
+        );
+        connected.unwrap();
     }
 
     async fn gate_that_reads(bytes: Vec<u8>) -> Gate {
