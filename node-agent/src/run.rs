@@ -16,6 +16,8 @@ use gpuprof_crds::{Grant, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_gate::{Request, Stage, TRACE_STOP_GRACE_SECONDS};
 use gpuprof_pause::keeper::{Answer, Claim, END_ALLOWANCE};
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -262,6 +264,13 @@ impl Run {
         while self.agent.view.profiling_node().is_some_and(unpublished) {
             changes.changed().await.ok();
         }
+    }
+
+    /// None once the pod is gone, even if another has taken its name.
+    async fn pod(&self) -> kube::Result<Option<Pod>> {
+        let pods = Api::<Pod>::namespaced(self.agent.client.clone(), &self.grant.namespace);
+        let pod = pods.get_opt(&self.grant.pod).await?;
+        Ok(pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&self.uid)))
     }
 
     fn leave(&self, ended: bool) {

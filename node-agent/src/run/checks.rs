@@ -3,8 +3,6 @@
 use gpuprof_crds::Program;
 use gpuprof_diagnosis::{Code, Finding, GpuReadiness};
 use gpuprof_gate::Status;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 
 use super::Run;
 use crate::agent::blocking;
@@ -36,16 +34,11 @@ pub async fn check(run: &Run, runner: &Status) -> Result<Checked, Finding> {
                 format!("The node has no room for a report: {why}."),
             )
         })?;
-    let pod = Api::<Pod>::namespaced(agent.client.clone(), &grant.namespace)
-        .get_opt(&grant.pod)
-        .await;
-    let pod = pod.map_err(|error| {
+    let pod = run.pod().await.map_err(|error| {
         Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(gpuprof_cluster::describe(&error))
     })?;
     // The kubelet's answer goes by name, so the name must still be this pod's.
-    let pod = pod
-        .filter(|pod| pod.metadata.uid.as_ref() == Some(&run.uid))
-        .ok_or(Code::POD_LOST)?;
+    let pod = pod.ok_or(Code::POD_LOST)?;
 
     let mut state = agent.state.subscribe();
     let readiness = state

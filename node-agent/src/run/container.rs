@@ -1,11 +1,10 @@
-//! The profiled container, whose start the kubelet reports only a second later.
+//! The profiled container, whose start and end the kubelet reports only a second later.
 
 use std::time::Duration;
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_gate::SOCKET;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
-use kube::Api;
 use tokio::time::{sleep, timeout};
 
 use super::{Run, gate};
@@ -52,19 +51,31 @@ pub async fn image(run: &Run, pod: &Pod) -> Option<String> {
 
 /// Waits until the kubelet says that it has started.
 async fn reported(run: &Run) -> Result<ContainerStatus, Finding> {
-    let pods = Api::<Pod>::namespaced(run.agent.client.clone(), &run.grant.namespace);
-    let is_ours = |pod: &Pod| {
-        pod.metadata.uid.as_ref() == Some(&run.uid) && pod.metadata.deletion_timestamp.is_none()
-    };
     loop {
-        if let Ok(pod) = pods.get_opt(&run.grant.pod).await {
-            let pod = pod.filter(is_ours).ok_or(Code::POD_LOST)?;
+        if let Ok(pod) = run.pod().await {
+            let pod = pod.filter(stays).ok_or(Code::POD_LOST)?;
             if let Some(status) = started(&pod, &run.grant.container) {
                 return Ok(status.clone());
             }
         }
         sleep(STATUS_POLL).await;
     }
+}
+
+/// Waits until the kubelet has seen its end.
+pub async fn ran_out_of_memory(run: &Run) -> bool {
+    while let Some(pod) = run.pod().await.ok().flatten().filter(stays) {
+        let status = started(&pod, &run.grant.container);
+        if let Some(ended) = status.and_then(|it| it.state.as_ref()?.terminated.as_ref()) {
+            return ended.reason.as_deref() == Some("OOMKilled");
+        }
+        sleep(STATUS_POLL).await;
+    }
+    false
+}
+
+fn stays(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none()
 }
 
 fn started<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStatus> {

@@ -11,17 +11,15 @@ use std::time::Duration;
 use gpuprof_crds::Artifact;
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_gate::{FileKind, MAX_LOG_BYTES};
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 use rustix::fs::{Mode, OFlags};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use super::container::ran_out_of_memory;
 use super::{Run, gate};
 use crate::agent::blocking;
 
 /// How long the kubelet gets to say why a container ended.
 const STATUS_LIMIT: Duration = Duration::from_secs(10);
-const STATUS_POLL: Duration = Duration::from_millis(500);
 
 /// If the run began and handed over nothing, stores its files and finds a better cause.
 pub async fn complete(run: &Run, result: Result<(), Finding>) -> Result<(), Finding> {
@@ -87,26 +85,6 @@ async fn store(run: &Run, name: &str, file: File, bytes: u64) -> io::Result<()> 
     };
     run.set(|run| run.artifacts.push(artifact));
     Ok(())
-}
-
-/// Waits until the kubelet has seen the container's end.
-async fn ran_out_of_memory(run: &Run) -> bool {
-    let pods = Api::<Pod>::namespaced(run.agent.client.clone(), &run.grant.namespace);
-    while let Ok(pod) = pods.get(&run.grant.pod).await
-        && pod.metadata.deletion_timestamp.is_none()
-    {
-        let containers = pod.status.and_then(|it| it.container_statuses);
-        let ended = containers
-            .into_iter()
-            .flatten()
-            .find(|container| container.name == run.grant.container)
-            .and_then(|container| container.state?.terminated);
-        if let Some(ended) = ended {
-            return ended.reason.as_deref() == Some("OOMKilled");
-        }
-        sleep(STATUS_POLL).await;
-    }
-    false
 }
 
 #[cfg(test)]
