@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::Command;
 
+use crate::banner::{self, Answer};
 use crate::options::extra;
 use crate::{
     Capture, CaptureStart, ClockControl, InvalidOptions, Ncu, NcuOptions, Preset, Release,
@@ -49,11 +49,13 @@ pub enum NcuError {
 impl Ncu {
     /// Asks the binary for its release.
     pub fn release(&self) -> Result<Release, NcuError> {
-        let output = self.output_of(Command::new(self.path()).arg("--version"))?;
-        Release::from_banner(&output).ok_or_else(|| NcuError::Broken {
-            path: self.path().into(),
-            output: complaint(&output),
-        })
+        match self.ask(Command::new(self.path()).arg("--version"))? {
+            Answer::Banner(release) => Ok(release),
+            Answer::Other(output) => Err(NcuError::Broken {
+                path: self.path().into(),
+                output: complaint(&output),
+            }),
+        }
     }
 
     /// The command that profiles `program` into `report`. `tmp` must be writable, and becomes the
@@ -96,7 +98,8 @@ impl Ncu {
     ///
     /// ncu looks for the program before it reads sections and patterns, so there has to be one.
     /// It is `ncu --version`, which every image that has ncu can run, and a process filter keeps
-    /// the profiler out of it. If the version is printed, the flags were accepted.
+    /// the profiler out of it. If the version is printed, the flags were accepted, and this returns
+    /// while ncu winds down.
     pub fn check_flags(
         &self,
         release: &Release,
@@ -112,10 +115,9 @@ impl Ncu {
             .arg(format!("{PROCESS_FILTER}gpuprof-flag-check"))
             .arg(self.path())
             .arg("--version");
-        let output = self.output_of(&mut command)?;
-        if Release::from_banner(&output).is_some() {
+        let Answer::Other(output) = self.ask(&mut command)? else {
             return Ok(());
-        }
+        };
         let output = complaint(&output);
         Err(
             if output.contains("TMPDIR")
@@ -153,32 +155,12 @@ impl Ncu {
         Ok(self.command(tmp))
     }
 
-    fn output_of(&self, command: &mut Command) -> Result<String, NcuError> {
-        let output = output_despite_crashes(command).map_err(|error| NcuError::Unusable {
+    fn ask(&self, command: &mut Command) -> Result<Answer, NcuError> {
+        banner::ask(command).map_err(|error| NcuError::Unusable {
             path: self.path().into(),
             error,
-        })?;
-        let text =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].join(&b'\n')).into_owned();
-        Ok(if text.trim().is_empty() {
-            output.status.to_string()
-        } else {
-            text
         })
     }
-}
-
-/// On a busy machine ncu 2025.3 can, rarely, crash as it launches a program. So a command that
-/// changes nothing gets three tries.
-fn output_despite_crashes(command: &mut Command) -> io::Result<Output> {
-    command.stdin(Stdio::null());
-    for _ in 0..2 {
-        let output = command.output()?;
-        if output.status.signal() != Some(libc::SIGSEGV) {
-            return Ok(output);
-        }
-    }
-    command.output()
 }
 
 /// The start of what the tool said, on one line.
@@ -329,24 +311,6 @@ mod tests {
         flags(&Release::new(2025, 3, 1), &ncu, &capture)
             .unwrap()
             .join(" ")
-    }
-
-    #[test]
-    fn only_a_crash_is_tried_again_and_only_twice() {
-        for (ending, tries, succeeds) in [
-            ("[ $(wc -l <tries) = 2 ] || kill -SEGV $$", 2, true),
-            ("kill -SEGV $$", 3, false),
-            ("kill -KILL $$", 1, false),
-            ("exit 1", 1, false),
-        ] {
-            let folder = tempfile::tempdir().unwrap();
-            let mut shell = Command::new("sh");
-            shell.current_dir(&folder).arg("-c");
-            shell.arg(format!("ulimit -c 0; echo >>tries; {ending}"));
-            let status = output_despite_crashes(&mut shell).unwrap().status;
-            let made = std::fs::read(folder.path().join("tries")).unwrap().len();
-            assert_eq!((made, status.success()), (tries, succeeds), "{ending}");
-        }
     }
 
     #[test]

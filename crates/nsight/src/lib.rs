@@ -4,6 +4,7 @@
 //! command, and the report that the command wrote into a [`Summary`]. [`Nsys`] does the same
 //! for Nsight Systems.
 
+mod banner;
 mod blocks;
 mod command;
 mod import;
