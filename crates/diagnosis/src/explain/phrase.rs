@@ -54,26 +54,42 @@ impl Phrase {
 /// healthy log, far more cheaply than a search for the phrase's start.
 pub(super) fn may_surround(before: &[u8], after: &[u8], text: &[u8], at: usize) -> bool {
     let text = &text[..text.len().min(at + LONGEST_MATCH)];
-    let letters_before = |end: usize| {
-        let places = (at.saturating_sub(LONGEST_MATCH)..end).rev();
-        places.filter(|&place| text[place].is_ascii_alphabetic())
-    };
-    let mut pairs = (0..before.len()).rev().zip(letters_before(at));
+    let floor = at.saturating_sub(LONGEST_MATCH);
+    let mut pairs = (0..before.len()).rev().zip(letters(text, floor..at));
     if let Some((index, place)) =
         pairs.find(|&(index, place)| text[place].to_ascii_lowercase() != before[index])
     {
-        // Only a line's prefix can be in the way, and then the line before ends in the phrase.
-        let from = place.saturating_sub(LONGEST_PREFIX);
-        let line_end = memchr::memrchr2(b'\n', b'\r', &text[from..place]);
-        let last = line_end.and_then(|end| letters_before(from + end).next());
         // The prefix's own last letters may have matched by chance.
         let unsure = &before[index..before.len().min(index + 3)];
-        if !last.is_some_and(|last| unsure.contains(&text[last].to_ascii_lowercase())) {
+        if !may_follow(unsure, text, floor, place) {
             return false;
         }
     }
     let mut steps = MOST_STEPS;
     end_of(after, text, at, &mut steps).is_some()
+}
+
+/// The places of the letters, last first.
+fn letters(text: &[u8], within: Range<usize>) -> impl Iterator<Item = usize> {
+    let places = within.rev();
+    places.filter(|&place| text[place].is_ascii_alphabetic())
+}
+
+/// Whether `place` could be in the prefix of a line that goes on from one of the `wanted` letters.
+fn may_follow(wanted: &[u8], text: &[u8], floor: usize, place: usize) -> bool {
+    let line_start = |place: usize| {
+        let from = place.saturating_sub(LONGEST_PREFIX);
+        memchr::memrchr2(b'\n', b'\r', &text[from..place]).map(|end| from + end + 1)
+    };
+    let mut line = line_start(place);
+    while let Some(last) = line.and_then(|start| letters(text, floor..start).next()) {
+        if wanted.contains(&text[last].to_ascii_lowercase()) {
+            return true;
+        }
+        // Only a line with nothing but its prefix is passed over.
+        line = line_start(last).filter(|&start| prefix_ends(text, start).any(|end| end > last));
+    }
+    false
 }
 
 /// Where `wanted` ends, if the text has it at `at`.
@@ -160,6 +176,22 @@ mod tests {
     #[test]
     fn a_prefix_may_interrupt_a_wrapped_phrase() {
         assert!(found("no kernels", "no ker\r\n12:00:01Z [rank3]: nels").is_some());
+    }
+
+    #[test]
+    fn the_quick_look_admits_a_phrase_that_is_wrapped_around_blank_lines() {
+        for (between, expected) in [
+            ("\n[rank3]: ", true),
+            ("\n[rank3]:\n[rank3]: ", true),
+            ("\r\n12:00:01Z \r\n\r\n12:00:02Z [pod/a]\n12:00:02Z ", true),
+            ("\n[rank3]: good\n[rank3]: ", false),
+        ] {
+            let text = format!("no ker{between}nels were");
+            assert_eq!(found("no kernels were", &text).is_some(), expected);
+            let anchor = text.len() - "were".len();
+            let admitted = may_surround(b"nokernels", b"were", text.as_bytes(), anchor);
+            assert_eq!(admitted, expected, "{text:?}");
+        }
     }
 
     #[test]
