@@ -35,6 +35,7 @@ node_root() ( # INDEX
   : >etc/resolv.conf
   openssl rand -hex 16 >etc/machine-id
   cp "$STATE"/pki/{ca.crt,proxy.conf} etc/kubernetes/
+  install -D -m 644 "$STATE/pki/ca.crt" "etc/containerd/certs.d/$API_IP:5000/ca.crt" # for a test's registry
   cp "$STATE/pki/$name.conf" etc/kubernetes/kubelet.conf
 
   s=etc/systemd/system
@@ -56,6 +57,7 @@ version = 2
   sandbox_image = "localhost/pause:e2e"
   restrict_oom_score_adj = true # lowering a score takes CAP_SYS_RESOURCE
   disable_apparmor = true
+  registry = { config_path = "/etc/containerd/certs.d" }
   [plugins."io.containerd.grpc.v1.cri".cni]
     bin_dir = "/opt/cni/bin"
     conf_dir = "/etc/cni/net.d"

@@ -121,6 +121,26 @@ impl Cluster {
         Node::new(self, name)
     }
 
+    /// The address at which nodes and pods reach a server started by [`Cluster::beside_control_plane`].
+    pub fn control_plane_address(&self) -> Result<String> {
+        let node = self.node("node1").object()?;
+        let address = node["status"]["addresses"][0]["address"].as_str();
+        let (subnet, _) = address
+            .and_then(|it| it.rsplit_once('.'))
+            .context("node1 has no address")?;
+        Ok(format!("{subnet}.1"))
+    }
+
+    /// A Go server of this machine, to run in the control plane's network with none of our variables.
+    pub fn beside_control_plane(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let record = self.note("cp/pid").context("no control plane runs")?;
+        let pid = record.split(' ').next().unwrap_or_default();
+        let mut command = Command::new("nsenter");
+        command.args(["--net", "--target", pid]).arg(program);
+        command.env_clear().env("GOMAXPROCS", "1");
+        Ok(command)
+    }
+
     /// Ends every process of the cluster and removes its files. Harmless if it does not run.
     pub fn down(&self) -> Result<()> {
         // In a process group of its own, out of reach of a second Ctrl-C.

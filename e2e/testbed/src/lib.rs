@@ -15,6 +15,7 @@ mod node;
 mod nsight;
 mod oci;
 mod pod_image;
+mod registry;
 mod tenant;
 mod timeline;
 mod traces;
@@ -30,5 +31,6 @@ pub use gpuprof_simulator_model::{
 };
 pub use host::{Host, Process};
 pub use node::Node;
+pub use registry::Registry;
 pub use tenant::Tenant;
 pub use wait::{side_by_side, wait_until};

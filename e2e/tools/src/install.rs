@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cache, prometheus, system};
+use crate::{cache, system, unpacked};
 
 /// Each Debian package, with a program or file that shows it is there.
 const DEBIAN: &[(&str, &str)] = &[
@@ -36,8 +36,19 @@ const DEBIAN: &[(&str, &str)] = &[
 /// The browser in which the HTML page is tested.
 const DEBIAN_FOR_TESTS: &[(&str, &str)] = &[("chromium", "chromium")];
 
-/// Programs in packages of the same name. Older releases have promtool in the first.
-const PROMETHEUS: [&str; 3] = ["prometheus", "promtool", "prometheus-alertmanager"];
+/// The program with which the README pushes the image.
+const DEBIAN_FOR_INSTALLING: &[(&str, &str)] = &[("skopeo", "skopeo")];
+
+/// A folder of the cache, and a program in the package of the same name.
+type Server = (&'static str, &'static str);
+
+const REGISTRY: Server = ("registry", "docker-registry");
+/// Older releases have promtool in the first.
+const PROMETHEUS: [Server; 3] = [
+    ("prometheus", "prometheus"),
+    ("prometheus", "promtool"),
+    ("prometheus", "prometheus-alertmanager"),
+];
 
 /// A folder of the cache, filled from conda-forge.
 struct Environment {
@@ -94,6 +105,8 @@ pub enum Purpose {
     Tests,
     /// Building a release, which needs nothing from apt.
     Release,
+    /// Installing one on the local cluster, through a registry.
+    Installing,
 }
 
 /// Quick and silent when nothing is missing.
@@ -107,23 +120,26 @@ pub fn install(purpose: Purpose) -> Result<()> {
     let lock = File::create(cache.join("install.lock"))?;
     lock.lock()?;
 
-    let for_tests = DEBIAN_FOR_TESTS.iter();
-    let debian = (DEBIAN.iter())
-        .chain(for_tests.filter(|_| purpose == Purpose::Tests))
-        .filter(|(_, sign)| purpose != Purpose::Release && system(sign).is_err());
-    let debian: Vec<&str> = debian.map(|(package, _)| *package).collect();
+    let (mut debian, mut servers) = (DEBIAN.to_vec(), Vec::new());
     let mut conda = vec![&KUBERNETES, &CLUSTER_NSIGHT];
     match purpose {
         Purpose::Cluster => {}
-        Purpose::Tests => conda.extend(OTHER_NSIGHT.iter().chain([&HELPERS])),
-        Purpose::Release => conda = vec![&KUBERNETES, &OLD_GLIBC],
+        Purpose::Tests => {
+            debian.extend(DEBIAN_FOR_TESTS);
+            servers.extend(PROMETHEUS.into_iter().chain([REGISTRY]));
+            conda.extend(OTHER_NSIGHT.iter().chain([&HELPERS]));
+        }
+        Purpose::Release => (debian, conda) = (Vec::new(), vec![&KUBERNETES, &OLD_GLIBC]),
+        Purpose::Installing => {
+            debian.extend(DEBIAN_FOR_INSTALLING);
+            servers.push(REGISTRY);
+        }
     }
+    debian.retain(|(_, sign)| system(sign).is_err());
+    let debian: Vec<&str> = debian.iter().map(|(package, _)| *package).collect();
+    servers.retain(|(folder, program)| unpacked(folder, program).is_err());
     conda.retain(|environment| !environment.is_in(&cache));
-    let needs_prometheus = purpose == Purpose::Tests
-        && PROMETHEUS
-            .iter()
-            .any(|program| prometheus(program).is_err());
-    if debian.is_empty() && conda.is_empty() && !needs_prometheus {
+    if debian.is_empty() && conda.is_empty() && servers.is_empty() {
         return Ok(());
     }
 
@@ -131,10 +147,12 @@ pub fn install(purpose: Purpose) -> Result<()> {
     if !debian.is_empty() {
         eprintln!("  with apt-get, on this system: {}", debian.join(", "));
     }
-    if needs_prometheus {
+    if !servers.is_empty() {
+        let programs: Vec<&str> = servers.iter().map(|(_, program)| *program).collect();
         eprintln!(
-            "  from apt, unpacked into {} with no service: prometheus, prometheus-alertmanager",
-            cache.display()
+            "  from apt, unpacked into {} with no service: {}",
+            cache.display(),
+            programs.join(", ")
         );
     }
     for environment in &conda {
@@ -149,7 +167,7 @@ pub fn install(purpose: Purpose) -> Result<()> {
     }
 
     let installer = (!conda.is_empty()).then(conda_installer).transpose()?;
-    if !debian.is_empty() || needs_prometheus {
+    if !debian.is_empty() || !servers.is_empty() {
         run(apt()?.arg("update"))?;
     }
     if !debian.is_empty() {
@@ -157,9 +175,7 @@ pub fn install(purpose: Purpose) -> Result<()> {
             .args(["install", "--no-install-recommends"])
             .args(debian))?;
     }
-    if needs_prometheus {
-        unpack_prometheus(&cache)?;
-    }
+    unpack(&servers, &cache)?;
     if let Some(installer) = installer {
         conda
             .iter()
@@ -226,12 +242,12 @@ fn apt() -> Result<Command> {
 }
 
 /// Installing the package would start a server and enable it for good.
-fn unpack_prometheus(cache: &Path) -> Result<()> {
-    let downloads = tempfile::tempdir_in(cache)?;
-    for program in PROMETHEUS {
-        if prometheus(program).is_ok() {
+fn unpack(servers: &[Server], cache: &Path) -> Result<()> {
+    for (folder, program) in servers {
+        if unpacked(folder, program).is_ok() {
             continue;
         }
+        let downloads = tempfile::tempdir_in(cache)?;
         let download = ["-o", "APT::Sandbox::User=root", "download", program];
         run(apt()?.args(download).current_dir(downloads.path()))?;
         for package in fs::read_dir(downloads.path())? {
@@ -239,7 +255,7 @@ fn unpack_prometheus(cache: &Path) -> Result<()> {
             run(unpack
                 .arg("--extract")
                 .arg(package?.path())
-                .arg(cache.join("prometheus")))?;
+                .arg(cache.join(folder)))?;
         }
     }
     Ok(())

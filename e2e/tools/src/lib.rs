@@ -46,7 +46,16 @@ pub fn system(program: &str) -> Result<PathBuf> {
 
 /// `prometheus`, `promtool`, `prometheus-alertmanager` or `amtool`.
 pub fn prometheus(program: &str) -> Result<PathBuf> {
-    let unpacked = cache()?.join("prometheus/usr/bin").join(program);
+    unpacked("prometheus", program)
+}
+
+/// The CNCF's image registry.
+pub fn registry() -> Result<PathBuf> {
+    unpacked("registry", "docker-registry")
+}
+
+fn unpacked(folder: &str, program: &str) -> Result<PathBuf> {
+    let unpacked = cache()?.join(folder).join("usr/bin").join(program);
     if unpacked.is_file() {
         return Ok(unpacked);
     }

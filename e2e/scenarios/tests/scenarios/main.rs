@@ -16,6 +16,7 @@ mod host_journal;
 mod host_methods;
 mod last_resorts;
 mod main_job;
+mod mirror;
 mod monitoring;
 mod obstacles;
 mod plugin;

@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Command};
+use std::process::Child;
 
 use anyhow::{Result, ensure};
-use gpuprof_testbed::{Run, wait_until};
+use gpuprof_testbed::{Cluster, Run, wait_until};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -16,7 +16,7 @@ const FILER_PORT: u16 = 8888;
 
 pub struct S3 {
     address: String,
-    control_plane_pid: String,
+    cluster: Cluster,
     folder: TempDir,
     server: Option<Child>,
 }
@@ -24,18 +24,15 @@ pub struct S3 {
 impl S3 {
     /// Not started yet.
     pub fn new(bed: &Bed) -> Self {
-        let node = bed.get("node/node1")["status"]["addresses"][0]["address"].take();
-        let (subnet, _) = node.as_str().unwrap().rsplit_once('.').unwrap();
         let folder = tempfile::tempdir_in(bed.cluster.folder()).unwrap();
         let keys = json!([{"accessKey": "operator", "secretKey": "secret"}]);
         let user =
             json!({"name": "operator", "credentials": keys, "actions": ["Read", "Write", "List"]});
         let identities = json!({"identities": [user]}).to_string();
         fs::write(folder.path().join("s3.json"), identities).unwrap();
-        let pid = fs::read_to_string(bed.cluster.folder().join("cp/pid")).unwrap();
         Self {
-            address: format!("{subnet}.1"),
-            control_plane_pid: pid.split(' ').next().unwrap().to_owned(),
+            address: bed.cluster.control_plane_address().unwrap(),
+            cluster: bed.cluster.clone(),
             folder,
             server: None,
         }
@@ -54,9 +51,9 @@ impl S3 {
 
     pub fn start(&mut self) {
         let log = File::create(self.folder.path().join("log")).unwrap();
-        let server = Command::new("nsenter")
-            .args(["--net", "--target", &self.control_plane_pid])
-            .arg(gpuprof_tools::helper("weed").unwrap())
+        let weed = gpuprof_tools::helper("weed").unwrap();
+        let mut server = self.cluster.beside_control_plane(weed).unwrap();
+        let server = server
             .args([
                 "server",
                 "-dir=.",
@@ -72,8 +69,6 @@ impl S3 {
             ])
             .args(["-ip", &self.address, "-ip.bind", &self.address])
             .current_dir(self.folder.path())
-            .env_clear()
-            .env("GOMAXPROCS", "1")
             .stdout(log.try_clone().unwrap())
             .stderr(log)
             .spawn();
