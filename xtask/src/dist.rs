@@ -1,5 +1,6 @@
 //! Makes the files of a release.
 
+mod readme;
 pub mod verify;
 
 use std::fs;

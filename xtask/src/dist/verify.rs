@@ -6,15 +6,20 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpuprof_testbed::images::WORKLOAD;
-use gpuprof_testbed::{Cluster, Host, Machine, Run, build};
+use gpuprof_testbed::{Cluster, Host, Machine, Registry, Run, build};
+use gpuprof_tools::Purpose;
 
-use super::{Release, VERSION, build_for_old_glibc};
+use super::{Release, VERSION, build_for_old_glibc, readme};
 
 /// Runs its arguments with the loader and libraries in `$0` in place of this machine's.
 const ON_OLD_GLIBC: &str = r#"mount --bind "$0/ld-linux-x86-64.so.2" /lib64/ld-linux-x86-64.so.2 &&
     LD_LIBRARY_PATH="$0:$LIBRARIES" exec "$@""#;
 
+/// The cluster cannot pull NVIDIA's images, so it needs these values' tools.
+const DEMO_VALUES: &str = "e2e/demo/values.yaml";
+
 pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
+    gpuprof_tools::install(Purpose::Installing)?;
     let home = tempfile::tempdir()?;
     let home = home.path();
     Command::new("tar")
@@ -24,6 +29,9 @@ pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
         .text()?;
     Cluster::build()?;
     cluster.up_released("")?;
+    from_the_readme(cluster, home)?;
+    eprintln!("ok: after the README's steps, the nodes pull the image and kubectl runs a session");
+
     for node in Cluster::NODES {
         let import = ["ctr", "-n", "k8s.io", "images", "import", "-"];
         cluster
@@ -32,10 +40,6 @@ pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
             .stdin(File::open(&release.image)?)
             .text()?;
     }
-    let tools = gpuprof_testbed::build::root().join("e2e/demo/values.yaml");
-    cluster
-        .helm(&["uninstall", "gpuprof", "-ngpuprof", "--wait"])
-        .text()?;
     let defaults = cluster
         .helm(&["show", "values"])
         .arg(&release.chart)
@@ -56,7 +60,7 @@ pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
         "--values",
     ]);
     install
-        .arg(tools)
+        .arg(build::root().join(DEMO_VALUES))
         .arg(&release.chart)
         .current_dir(home)
         .text()?;
@@ -99,6 +103,39 @@ pub fn run(cluster: &Cluster, release: &Release) -> Result<()> {
     )?;
     eprintln!("ok: the CLI from cargo install --git runs a session");
     Ok(())
+}
+
+fn uninstall(cluster: &Cluster) -> Result<()> {
+    let mut uninstall = cluster.helm(&["uninstall", "gpuprof", "-ngpuprof", "--wait"]);
+    uninstall.text().map(drop)
+}
+
+fn from_the_readme(cluster: &Cluster, home: &Path) -> Result<()> {
+    uninstall(cluster)?;
+    for undo in [
+        &["delete", "namespace", "gpuprof"][..],
+        &["delete", "--filename=charts/gpuprof/crds"],
+        &["label", "node", "node1", "gpuprof.dev/profiling-"],
+    ] {
+        cluster.kubectl(undo).text()?;
+    }
+    let registry = Registry::public(cluster)?;
+    readme::install(cluster, &registry, home)?;
+    let image = format!(
+        "--set=image.tag=,image.repository={}/gpuprof",
+        registry.address
+    );
+    let mut upgrade = cluster.helm(&["upgrade", "gpuprof", "charts/gpuprof", "-ngpuprof"]);
+    upgrade
+        .args(["--wait", &image, "--values", DEMO_VALUES])
+        .text()?;
+    cluster.helm(&["test", "gpuprof", "-ngpuprof"]).text()?;
+
+    let mut plugin = cluster.command(gpuprof_tools::kubernetes("kubectl")?);
+    plugin.env("PATH", home.join(".cargo/bin")).arg("gpuprof");
+    session(&mut plugin, home, "plugin")?;
+    // Its hook runs the image, so it needs the registry too.
+    uninstall(cluster)
 }
 
 /// This machine's libgcc_s may need a later glibc.
