@@ -38,35 +38,37 @@ impl Phrase {
         starts: Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> + 'a {
         let first = self.0.first().copied().unwrap_or_default();
-        let offset = starts.start;
-        memchr::memchr2_iter(first, first.to_ascii_uppercase(), &text[starts]).filter_map(
-            move |start| {
-                let start = offset + start;
-                let text = &text[..text.len().min(start + LONGEST_MATCH)];
-                let mut steps = MOST_STEPS;
-                Some(start..end_of(&self.0, text, start, &mut steps)?)
-            },
-        )
+        places_of(first, text, starts).filter_map(move |start| {
+            let text = &text[..text.len().min(start + LONGEST_MATCH)];
+            let mut steps = MOST_STEPS;
+            Some(start..end_of(&self.0, text, start, &mut steps)?)
+        })
     }
+}
+
+/// Where the text has this lower-case byte, in either case.
+fn places_of(byte: u8, text: &[u8], within: Range<usize>) -> impl Iterator<Item = usize> {
+    let offset = within.start;
+    memchr::memchr2_iter(byte, byte.to_ascii_uppercase(), &text[within]).map(move |at| offset + at)
 }
 
 /// Whether a phrase's letters could lie on both sides of `at`. It rules out most anchors of a
 /// healthy log, far more cheaply than a search for the phrase's start.
 pub(super) fn may_surround(before: &[u8], after: &[u8], text: &[u8], at: usize) -> bool {
     let text = &text[..text.len().min(at + LONGEST_MATCH)];
+    let mut steps = MOST_STEPS;
+    // Forwards first: there a wrong letter settles it, while backwards it may be a line's prefix.
+    if end_of(after, text, at, &mut steps).is_none() {
+        return false;
+    }
     let floor = at.saturating_sub(LONGEST_MATCH);
     let mut pairs = (0..before.len()).rev().zip(letters(text, floor..at));
-    if let Some((index, place)) =
-        pairs.find(|&(index, place)| text[place].to_ascii_lowercase() != before[index])
-    {
+    let wrong = pairs.find(|&(index, place)| text[place].to_ascii_lowercase() != before[index]);
+    wrong.is_none_or(|(index, place)| {
         // The prefix's own last letters may have matched by chance.
         let unsure = &before[index..before.len().min(index + 3)];
-        if !may_follow(unsure, text, floor, place) {
-            return false;
-        }
-    }
-    let mut steps = MOST_STEPS;
-    end_of(after, text, at, &mut steps).is_some()
+        may_follow(unsure, text, floor, place)
+    })
 }
 
 /// The places of the letters, last first.
@@ -86,8 +88,12 @@ fn may_follow(wanted: &[u8], text: &[u8], floor: usize, place: usize) -> bool {
         if wanted.contains(&text[last].to_ascii_lowercase()) {
             return true;
         }
-        // Only a line with nothing but its prefix is passed over.
-        line = line_start(last).filter(|&start| prefix_ends(text, start).any(|end| end > last));
+        // Only a line with nothing but its prefix is passed over. Its end rules out most others.
+        let rest = (last..place).take_while(|&at| !is_line_end(&text[at]));
+        let Some(end) = rest.filter(|&at| may_end_prefix(text, at)).last() else {
+            return false;
+        };
+        line = line_start(last).filter(|&start| text[start..=end].iter().any(marks_prefix));
     }
     false
 }
@@ -98,8 +104,7 @@ fn end_of(mut wanted: &[u8], text: &[u8], mut at: usize, steps: &mut u32) -> Opt
         *steps = steps.checked_sub(1)?;
         if next == b'*' {
             let gap = at..text.len().min(at + LONGEST_GAP);
-            return gap
-                .filter(|&at| rest.first() == Some(&text[at].to_ascii_lowercase()))
+            return places_of(*rest.first()?, text, gap)
                 .find_map(|at| end_of(rest, text, at, steps));
         }
         let byte = text.get(at)?.to_ascii_lowercase();
@@ -132,19 +137,26 @@ fn continues_number(rest: &[u8]) -> bool {
 /// Where a prefix on the line at `start` could end. Plain words are no prefix: it has a digit or a
 /// bracket of some kind, and does not end in the middle of a sentence.
 fn prefix_ends(text: &[u8], start: usize) -> impl Iterator<Item = usize> {
-    let can_end = |at: usize| match text[at] {
+    (start..text.len().min(start + LONGEST_PREFIX))
+        .take_while(|&at| !is_line_end(&text[at]))
+        .skip_while(|&at| !marks_prefix(&text[at]))
+        .filter(|&at| may_end_prefix(text, at))
+        .map(|at| at + 1)
+}
+
+fn marks_prefix(byte: &u8) -> bool {
+    matches!(byte, b'0'..=b'9' | b'[' | b'(' | b'<' | b'|' | b'=')
+}
+
+fn may_end_prefix(text: &[u8], at: usize) -> bool {
+    match text[at] {
         b' ' | b'\t' => !text[..at]
             .trim_ascii_end()
             .last()
             .is_some_and(u8::is_ascii_lowercase),
         b':' | b']' | b'>' | b'|' => !continues_number(&text[at..]),
         _ => false,
-    };
-    (start..text.len().min(start + LONGEST_PREFIX))
-        .take_while(|&at| !is_line_end(&text[at]))
-        .skip_while(|&at| !text[at].is_ascii_digit() && !b"[(<|=".contains(&text[at]))
-        .filter(move |&at| can_end(at))
-        .map(|at| at + 1)
+    }
 }
 
 #[cfg(test)]
