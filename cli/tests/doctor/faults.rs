@@ -1,5 +1,10 @@
 //! Drivers and GPUs that are missing, broken or in the wrong mode.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
+
 use anyhow::Result;
 use gpuprof_diagnosis::{Counter, Counters, State};
 use gpuprof_testbed::{Call, ConfidentialCompute, Gpu, Machine, Virtualization};
@@ -32,6 +37,37 @@ fn a_hung_gpu_is_unknown_and_leaves_the_other_its_answer_and_no_process_behind()
     assert_eq!(report.readiness.gpus[0].uuid, machine.gpus[0].uuid);
     assert!(report.readiness.gpus[1].counters.all_free());
     assert!(!shell(&host, "cat /proc/[0-9]*/comm")?.contains("gpuprof"));
+    Ok(())
+}
+
+#[test]
+fn a_holder_that_starts_while_nvml_is_slow_is_named() -> Result<()> {
+    let host = host(&Machine::two_l20s())?;
+    // Loading a library that is a pipe lasts until its writer leaves.
+    shell(
+        &host,
+        "mkfifo /run/nvml; mount --bind /run/nvml /usr/lib/*/libnvidia-ml.so.1",
+    )?;
+    let mut writer = host
+        .command("sh")
+        .args(["-c", "exec 3>/run/nvml; echo loading; cat"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let (report, exporter) = thread::scope(|scope| {
+        let release = writer.stdin.take();
+        let report = scope.spawn(|| doctor(&host, &["--timeout", "60"]));
+        BufReader::new(writer.stdout.take().unwrap()).read_line(&mut String::new())?;
+        thread::sleep(Duration::from_secs(1));
+        shell(&host, "umount -l /usr/lib/*/libnvidia-ml.so.1")?;
+        let exporter = host.spawn("dcgm-exporter", &[])?;
+        thread::sleep(Duration::from_secs(3));
+        drop(release);
+        anyhow::Ok((report.join().unwrap()?, exporter))
+    })?;
+    writer.wait()?;
+    let holders = &report.readiness.gpus[0].holders;
+    assert_eq!(holders.first().map(|it| it.pid), Some(exporter.pid));
     Ok(())
 }
 

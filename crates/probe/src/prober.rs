@@ -24,6 +24,8 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const REST_AFTER_HANG: Duration = Duration::from_secs(60);
 /// How long an active probe, which runs while monitoring is paused, reuses NVML's answers.
 const NVML_FRESH: Duration = Duration::from_secs(30);
+/// The processes are listed again after a longer wait for NVML, as a profiler may have started.
+const SCAN_FRESH: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -141,6 +143,8 @@ impl Prober {
             ))
         });
         let gpus: Vec<(PciAddress, String)> = gpus.collect();
+        let deadline = Instant::now() + self.deadline;
+        let mut nvml = None;
         if !host.live {
             seen.gpus
                 .extend(gpus.iter().map(|(address, directory)| GpuObservation {
@@ -149,15 +153,21 @@ impl Prober {
                     ..GpuObservation::default()
                 }));
         } else if !gpus.is_empty() {
-            self.ask_driver(&mut seen, &installation, gpus, depth, selection);
+            nvml = self.ask_driver(&mut seen, &installation, gpus, depth, selection, deadline);
         }
-        if seen.driver != Driver::Absent {
-            self.add_processes(&mut seen);
+        self.add_processes(&mut seen);
+        if let Some(started) = nvml {
+            let scanned = Instant::now();
+            self.finish_nvml(started, deadline);
+            if scanned.elapsed() > SCAN_FRESH {
+                self.add_processes(&mut seen);
+            }
         }
+        self.add_modes(&mut seen);
         seen
     }
 
-    /// Runs all the children side by side, under one deadline.
+    /// Runs all the children side by side. NVML's, which asks each GPU in turn, is left running.
     fn ask_driver(
         &mut self,
         seen: &mut Observation,
@@ -165,8 +175,8 @@ impl Prober {
         gpus: Vec<(PciAddress, String)>,
         depth: Depth,
         selection: Selection,
-    ) {
-        let deadline = Instant::now() + self.deadline;
+        deadline: Instant,
+    ) -> Option<Started> {
         // Whoever names GPUs has monitoring paused, and cannot wait for the others.
         let others = match (depth, &selection) {
             (Depth::Active, Selection::Only(_)) => Retry::NotThisTime,
@@ -211,18 +221,18 @@ impl Prober {
             .filter(|test| test.counters.pma == Counter::Held)
             .count();
         self.kernel_log.disclaim(&self.host, refused);
+        nvml
+    }
 
-        if let Some(started) = nvml {
-            let (mut reports, fault) = self.finish(Target::Nvml, started, deadline);
-            reports.extend(fault.map(|fault| {
-                Report::NvmlFault(NvmlFault::Failed(match fault {
-                    ProbeFault::Other(reason) => reason,
-                    _ => "NVML did not answer in time".into(),
-                }))
-            }));
-            self.known.nvml = Some((Instant::now(), reports));
-        }
-        self.add_modes(seen);
+    fn finish_nvml(&mut self, started: Started, deadline: Instant) {
+        let (mut reports, fault) = self.finish(Target::Nvml, started, deadline);
+        reports.extend(fault.map(|fault| {
+            Report::NvmlFault(NvmlFault::Failed(match fault {
+                ProbeFault::Other(reason) => reason,
+                _ => "NVML did not answer in time".into(),
+            }))
+        }));
+        self.known.nvml = Some((Instant::now(), reports));
     }
 
     fn start_nvml(&mut self, installation: &Installation, retry: Retry) -> Started {
@@ -325,8 +335,11 @@ impl Prober {
         }
     }
 
-    /// Comes last, so that a holder that the driver has just named is in the list.
+    /// Comes after the GPUs' answers, so that a holder that the driver has just named is in the list.
     fn add_processes(&self, seen: &mut Observation) {
+        if seen.driver == Driver::Absent {
+            return;
+        }
         let mut scan = self.host.scan();
         // Anyone may read the name and cgroup of a process whose files are hidden.
         for gpu in &seen.gpus {
