@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gpuprof_cluster::{FoundPause, PAUSED, PodId, Target, is_past_last_resort};
+use gpuprof_cluster::{FoundPause, PAUSED, PodId, Target, has_ended, is_past_last_resort};
 use gpuprof_crds::HoldStatus;
 use gpuprof_pause::collector::NodeLabel;
 use gpuprof_pause::record::LAST_RESORT_DELAY;
@@ -67,9 +67,11 @@ pub fn subject_of(pod: &PodId) -> String {
 }
 
 pub fn plan(node: &ObjectMeta, pods: &[Pod], known: &[NodeLabel]) -> Plan {
+    // The kubelet removes a deleted pod's object some seconds after the pod has ended.
+    let is_going = |pod: &Pod| pod.metadata.deletion_timestamp.is_some() && has_ended(pod);
     let sessions = pods
         .iter()
-        .filter(|pod| gpuprof_cluster::is_session_pod(pod));
+        .filter(|pod| gpuprof_cluster::is_session_pod(pod) && !is_going(pod));
     let mut plan = Plan {
         pods: sessions.map(PodId::of).collect(),
         ..Plan::default()
@@ -162,6 +164,22 @@ mod tests {
         }));
         assert_eq!(tasks, ["the label recorded", "the label known"]);
         assert_eq!(cannot, ["the label strange"]);
+    }
+
+    #[test]
+    fn a_pod_that_is_deleted_and_has_ended_leaves_nothing_to_do() {
+        let ends = |phase, deleted: Option<&str>| {
+            let owner = json!({"apiVersion": "", "kind": "", "name": "s", "uid": "u"});
+            let pod = json!({
+                "metadata": {"labels": {gpuprof_crds::SESSION_LABEL: "u"}, "ownerReferences": [owner], "deletionTimestamp": deleted},
+                "status": {"phase": phase},
+            });
+            let pods = [serde_json::from_value(pod).unwrap()];
+            !plan(&ObjectMeta::default(), &pods, &[]).pods.is_empty()
+        };
+        let deleted = Some("2026-01-01T00:00:00Z");
+        assert!(!ends("Failed", deleted));
+        assert!(ends("Running", deleted) && ends("Failed", None));
     }
 
     #[test]

@@ -25,7 +25,7 @@ pub use image::{
     ImageRecord, PAUSED_POD_LABEL, image_of, image_stands, is_held_back, swappable, trim_container,
 };
 pub use label::{PAUSED, UndoRecord, Undone, stands, undo_records};
-pub use pods::{PodId, delete_pod, end_pods, is_session_pod, list_pods, read_pod};
+pub use pods::{PodId, delete_pod, end_pods, has_ended, is_session_pod, list_pods, read_pod};
 pub use selection::{barring_taint, busy_node, is_daemon, obstacle};
 pub use watch::{cache, object_of, observed_cache};
 

@@ -38,6 +38,12 @@ pub fn is_session_pod(pod: &Pod) -> bool {
         .any(|owner| Some(&owner.uid) == session)
 }
 
+/// Its containers have stopped for good, though the object may stay.
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
+}
+
 pub async fn list_pods(client: &Client, selection: &ListParams) -> kube::Result<Vec<Pod>> {
     Ok(Api::<Pod>::all(client.clone()).list(selection).await?.items)
 }
@@ -82,13 +88,7 @@ pub async fn end_pods(client: &Client, pods: &[PodId]) -> Vec<Result<(), String>
                    uid,
                }: PodId| async move {
         let api = Api::<Pod>::namespaced(client.clone(), &namespace);
-        let runs = |pod: Pod| {
-            let phase = pod
-                .status
-                .as_ref()
-                .and_then(|status| status.phase.as_deref());
-            pod.uid().as_ref() == Some(&uid) && !matches!(phase, Some("Succeeded" | "Failed"))
-        };
+        let runs = |pod: Pod| pod.uid().as_ref() == Some(&uid) && !has_ended(&pod);
         let ended = async {
             delete_pod(client, &namespace, &name, &uid, Some(1)).await?;
             while api.get_opt(&name).await?.is_some_and(runs) {
