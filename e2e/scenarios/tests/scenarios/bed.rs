@@ -154,19 +154,25 @@ impl Bed {
         self.get("node/node1")["metadata"]["labels"][EXPORTER_LABEL].take()
     }
 
-    /// The UID and restart count of each pod that the selector finds on a node.
+    /// The UID, restart count and phase of each pod that the selector finds on a node. It waits
+    /// for the kubelet's report on any that an earlier step replaced.
     pub fn lives(&self, selector: &str, node: &str) -> Vec<Value> {
-        let pods = self.get(&format!(
-            "pods -A -l {selector} --field-selector spec.nodeName={node}"
-        ));
         let life = |pod: &Value| {
-            json!([
-                pod["metadata"]["uid"],
-                pod["status"]["containerStatuses"][0]["restartCount"],
-                pod["status"]["phase"]
-            ])
+            let (metadata, status) = (&pod["metadata"], &pod["status"]);
+            let settled = status["phase"] != "Pending" && metadata["deletionTimestamp"].is_null();
+            ensure!(settled, "{} has {status}", metadata["name"]);
+            Ok(json!([
+                metadata["uid"],
+                status["containerStatuses"][0]["restartCount"],
+                status["phase"]
+            ]))
         };
-        let lives: Vec<Value> = pods["items"].as_array().unwrap().iter().map(life).collect();
+        let line = format!("pods -A -l {selector} --field-selector spec.nodeName={node}");
+        let lives: Vec<Value> = wait_until(&format!("{line} settle"), 60, || {
+            let pods = self.try_get(&line)?;
+            pods["items"].as_array().unwrap().iter().map(life).collect()
+        })
+        .unwrap();
         assert!(!lives.is_empty(), "no pod has {selector} on {node}");
         lives
     }
