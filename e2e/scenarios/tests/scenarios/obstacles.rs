@@ -177,3 +177,34 @@ fn a_workload_that_cannot_be_copied_or_profiled_says_why_before_any_pause() {
     }
     assert_eq!(bed.exporter_life(), exporter);
 }
+
+#[test]
+fn a_musl_program_and_a_pod_that_fits_no_node_fail_before_any_pause() {
+    let bed = Bed::new();
+    let exporter = bed.exporter_life();
+    // A program that names musl's loader, in an image where ncu itself could not start.
+    let mut elf = std::fs::read("/bin/true").unwrap();
+    let loader = elf.windows(8).position(|it| it == b"ld-linux").unwrap();
+    elf[loader..][..8].copy_from_slice(b"ld-musl-");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, elf).unwrap();
+    let path = file.path().display();
+    bed.kubectl(&format!("create configmap program --from-file=app={path}"));
+    let volume = json!({"configMap": {"name": "program", "defaultMode": 0o755}});
+    let alpine = mounting(&bed, "alpine", volume)
+        .container("resources", json!({}))
+        .container("image", json!(images::BUSYBOX))
+        .container("command", json!(["/data/app"]))
+        .start();
+    let cause = alpine.fails_early_with("InjectionFailed");
+    assert!(cause.contains("built for musl"), "{cause}");
+
+    let greedy = bed
+        .draft("greedy")
+        .container("resources", json!({"requests": {"cpu": 10_000}}))
+        .spec("startTimeoutSeconds", json!(10))
+        .start();
+    let cause = greedy.fails_early_with("Unschedulable");
+    assert!(cause.contains("Insufficient cpu"), "{cause}");
+    assert_eq!(bed.exporter_life(), exporter);
+}

@@ -323,3 +323,17 @@ fn a_run_that_is_killed_for_memory_keeps_its_log_and_report() {
     }
     bed.assert_node_is_whole();
 }
+
+#[test]
+fn the_ncu_of_the_workloads_own_image_is_used_and_no_other() {
+    let bed = Bed::new();
+    let tool = json!({"path": "/opt/nvidia/nsight-compute"});
+    let without = bed.draft("without").spec("tool", tool.clone()).start();
+    let cause = without.fails_early_with("ToolNotFound");
+    assert_has(&cause, &["/opt/nvidia/nsight-compute"]);
+
+    let own = bed.draft("own").container("image", json!(images::NSIGHT));
+    let status = own.spec("tool", tool).start().succeeds();
+    assert_eq!(kernels(&status), [("Sobel", 1)]);
+    bed.assert_node_is_whole();
+}
