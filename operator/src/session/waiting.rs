@@ -1,5 +1,8 @@
 //! What keeps a pod from a node or from its volumes. No I/O.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
 use gpuprof_crds::ProfilingNodeStatus;
 use gpuprof_diagnosis::{Code, Finding};
 use jiff::Timestamp;
@@ -9,6 +12,9 @@ use super::startup::Trouble;
 
 /// A node from an autoscaler can take a pod before its agent has seen the driver come up.
 const NEW_NODE_SECONDS: i64 = 60;
+
+/// Each failed sandbox has a warning of its own, so a long wait would fill the status.
+const MAX_WARNINGS: usize = 5;
 
 /// `replaces` says that an earlier pod of the session has just gone, which the scheduler may not have noticed.
 pub fn unscheduled(pod: &Pod, any_eligible_node: bool, replaces: bool) -> Option<Trouble> {
@@ -51,7 +57,9 @@ pub fn unmounted(warnings: &[Event]) -> Option<Trouble> {
         ];
         reasons.contains(&event.reason.as_deref().unwrap_or_default())
     };
-    let mut messages = warnings.iter().filter(about).flat_map(|it| &it.message);
+    let mut latest_first: Vec<&Event> = warnings.iter().filter(about).collect();
+    latest_first.sort_by_key(|it| Reverse(it.last_timestamp.as_ref().map(|time| time.0)));
+    let messages = latest_first.iter().flat_map(|it| it.message.as_deref());
     // A volume that is "exclusively attached" with no pod named is on its way out, and will come free.
     if let Some(message) = messages
         .clone()
@@ -60,8 +68,12 @@ pub fn unmounted(warnings: &[Event]) -> Option<Trouble> {
         let cause = Finding::from(Code::CLAIM_IN_USE).with_evidence(message);
         return Some(Trouble::Fatal(cause));
     }
-    let cause = Finding::from(Code::POD_NOT_STARTED).with_evidence(messages.next_back()?);
-    Some(Trouble::Passing(cause))
+    // The latest warning may be about a fault that has passed, and no Event says so. Sorted by text, the lines
+    // stay in place as warnings repeat.
+    let lines: BTreeSet<&str> = messages.take(MAX_WARNINGS).collect();
+    let cause = Finding::from(Code::POD_NOT_STARTED);
+    (!lines.is_empty())
+        .then(|| Trouble::Passing(lines.into_iter().fold(cause, Finding::with_evidence)))
 }
 
 /// The cause to wait with, while a node that has just taken the pod shows no GPU yet.
@@ -136,6 +148,40 @@ mod tests {
             "waits: PodNotStarted"
         );
         assert_eq!(after("FailedScheduling", "0/2 nodes"), "fine");
+    }
+
+    /// Each warning is its message and the second at which it was last seen.
+    fn evidence(warnings: &[(&str, i64)]) -> String {
+        let event = |(message, second): &(&str, i64)| {
+            let seen = Timestamp::from_second(*second).unwrap();
+            let event = json!({"metadata": {}, "involvedObject": {}, "reason": "FailedMount", "message": message, "lastTimestamp": seen});
+            from_value(event).unwrap()
+        };
+        let events: Vec<Event> = warnings.iter().map(event).collect();
+        let Some(Trouble::Passing(cause)) = unmounted(&events) else {
+            panic!("the session does not wait");
+        };
+        json!(cause)["evidence"].as_str().unwrap().into()
+    }
+
+    #[test]
+    fn a_warning_that_has_passed_does_not_hide_a_missing_secret() {
+        let (secret, cache) = ("secret not found", "failed to sync configmap cache");
+        for warnings in [
+            [(secret, 1), (secret, 1), (cache, 2)],
+            [(cache, 2), (secret, 3), (secret, 4)],
+        ] {
+            assert_eq!(evidence(&warnings), format!("{cache}\n{secret}"));
+        }
+    }
+
+    #[test]
+    fn only_the_latest_warnings_are_shown() {
+        let warnings: Vec<_> = ["a", "b", "c", "d", "e", "f", "g"]
+            .into_iter()
+            .zip([9, 2, 3, 4, 5, 6, 7])
+            .collect();
+        assert_eq!(evidence(&warnings), "a\nd\ne\nf\ng");
     }
 
     #[test]

@@ -77,15 +77,12 @@ fn a_claim_that_another_pod_has_fails_the_session_and_a_missing_secret_is_named(
             .fails_early_with("ClaimInUse")
             .contains("already used by pod(s) disk")
     );
-    let cause =
-        secret.wait("says why", |it| it["cause"]["code"] == "PodNotStarted")["cause"].take();
-    assert!(
-        cause["evidence"]
-            .as_str()
-            .unwrap()
-            .contains("\"token\" not found"),
-        "{cause}"
-    );
+    // The kubelet may warn of another volume first.
+    let status = secret.wait("names the Secret", |it| {
+        let evidence = it["cause"]["evidence"].as_str().unwrap_or_default();
+        evidence.contains("\"token\" not found")
+    });
+    assert_eq!(status["cause"]["code"], "PodNotStarted", "{status}");
     assert_eq!(bed.exporter_life(), exporter);
 }
 
