@@ -14,8 +14,9 @@ fn a_session_with_no_eligible_node_says_so_and_disturbs_no_other() {
     };
     let (patient, impatient) = (
         on_node2("patient").start(),
+        // Long enough for a busy operator to find the cause before the time is up.
         on_node2("impatient")
-            .spec("startTimeoutSeconds", json!(3))
+            .spec("startTimeoutSeconds", json!(15))
             .start(),
     );
     let status = patient.wait("says why", |status| {

@@ -241,13 +241,12 @@ fn every_rank_of_a_job_is_in_the_report_and_a_new_node_is_waited_for() {
     let bed = Bed::new();
     // node1 has only one spare GPU. node2 stands for the node that an autoscaler then brings.
     let session = bed.example(MULTI_GPU).start();
-    let waiting = session.wait("says why", |status| {
-        status["cause"]["code"] == "Unschedulable"
+    // The scheduler's first answer may be about something that passes.
+    let waiting = session.wait("lacks a GPU", |status| {
+        let cause = status["cause"].to_string();
+        cause.contains("Insufficient nvidia.com/gpu")
     });
-    assert_has(
-        &waiting["cause"].to_string(),
-        &["Insufficient nvidia.com/gpu"],
-    );
+    assert_eq!(waiting["cause"]["code"], "Unschedulable", "{waiting}");
     let pod = bed.get("pods")["items"][0]["metadata"].take();
     assert_eq!(
         pod["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"],
