@@ -106,6 +106,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Enter { words } => enter::run(&words),
         Command::Install { file } => {
             files::write(&cli.dir, &file).context("cannot write the session's files")?;
+            secrets::note_variables(&cli.dir).context("cannot write to the pod's volume")?;
             workspace.install_runner()
         }
         Command::Stage { tool } => tool::stage(&tool, &workspace),

@@ -1,20 +1,35 @@
 //! The values that may come from the pod's Secrets.
 
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use gpuprof_nsight::Secrets;
+use gpuprof_session::secrets::PREFIX;
 use procfs::process::{MountInfo, Process};
 
 /// Kubernetes allows no larger Secret.
 const MOST_BYTES: u64 = 1 << 20;
 
-/// Every variable, and every file that is mounted as a Secret's are. The pod's spec would not tell which
-/// variables `envFrom` brings, nor what admission has added.
-pub fn gather(secrets: &mut Secrets) {
-    for (_, value) in std::env::vars_os() {
-        secrets.add(&value.into_vec());
+/// In the pod's volume: the names of the variables that come from Secrets, a line each.
+const NAMES: &str = "secret-variables";
+
+/// Runs in the init container that [`gpuprof_session::secrets::mirror`] was applied to.
+pub fn note_variables(volume: &Path) -> io::Result<()> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names = names.filter_map(|it| Some(it.strip_prefix(PREFIX)?.to_owned() + "\n"));
+    fs::write(volume.join(NAMES), String::from_iter(names))
+}
+
+/// Those variables, every file that is mounted as a Secret's are, and every other long value of a variable,
+/// since admission may have added it.
+pub fn gather(secrets: &mut Secrets, volume: &Path) {
+    let names = fs::read_to_string(volume.join(NAMES)).unwrap_or_default();
+    for (name, value) in std::env::vars_os() {
+        match names.lines().any(|it| name == it) {
+            true => secrets.add_file(&value.into_vec()),
+            false => secrets.add_unless_short(&value.into_vec()),
+        }
     }
     let mounts = Process::myself().and_then(|process| process.mountinfo());
     for folder in mounts.iter().flatten().filter_map(secret_volume) {
@@ -40,6 +55,8 @@ fn add_files(secrets: &mut Secrets, path: &Path) {
             let entries = fs::read_dir(path).into_iter().flatten().flatten();
             entries.for_each(|entry| add_files(secrets, &entry.path()));
         }
+        // It lies beside every pod's token, and may well be the name of a range.
+        _ if path.ends_with("serviceaccount/..data/namespace") => {}
         Ok(it) if it.is_file() && it.len() <= MOST_BYTES => {
             secrets.add_file(&fs::read(path).unwrap_or_default());
         }
@@ -57,6 +74,7 @@ mod tests {
         let root = dir.path();
         for (file, text) in [
             ("my secret/..2027/a/b", "whole-volume"),
+            ("serviceaccount/..2027/namespace", "train"),
             ("one", "by-sub-path"),
             ("config/..2027/a", "config-map"),
             ("shm/a", "shared-memory"),
@@ -64,7 +82,7 @@ mod tests {
             fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
             fs::write(root.join(file), text).unwrap();
         }
-        for volume in ["my secret", "config"] {
+        for volume in ["my secret", "config", "serviceaccount"] {
             std::os::unix::fs::symlink("..2027", root.join(volume).join("..data")).unwrap();
         }
         let mut secrets = Secrets::default();
@@ -73,6 +91,7 @@ mod tests {
             ("/..2027/key//deleted", "one", "tmpfs"),
             ("/pods/1/config", "config", "ext4"),
             ("/", "shm", "tmpfs"),
+            ("/", "serviceaccount", "tmpfs"),
         ] {
             let line = format!(
                 "1 0 0:9 {inside} {}/{place} ro - {kind} a rw",

@@ -219,7 +219,7 @@ impl Pod {
             return;
         };
         load::forget_start(&self.workspace);
-        secrets::gather(&mut self.secrets);
+        secrets::gather(&mut self.secrets, self.workspace.dir());
         if let Err(error) = self.tool.prepare() {
             return self.fail(Finding::from(Code::GATE_FAILED).with_evidence(error.to_string()));
         }
@@ -257,7 +257,7 @@ impl Pod {
             .as_ref()
             .map(ProfilerProcess::log)
             .unwrap_or_default();
-        secrets::gather(&mut self.secrets);
+        secrets::gather(&mut self.secrets, self.workspace.dir());
         let (report, files) = pack::pack(
             &*self.tool,
             &self.plan,

@@ -30,7 +30,7 @@ pub fn load(
     let mut members = Vec::new();
     each(path, nsys, lacks_kernels, |recording| {
         let pod = recording.member.clone().unwrap_or_default();
-        let summary = Summary::of_trace(&recording.trace, &[]);
+        let summary = Summary::of_trace(&recording.trace);
         members.push((
             MemberSummary {
                 pod,

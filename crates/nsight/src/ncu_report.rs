@@ -27,7 +27,7 @@ pub use blocks::{intact_length, is_report};
 pub use fault::Fault;
 use headers::Headers;
 use launches::Launches;
-pub use redact::redact;
+pub use redact::{copy_without_names, redact};
 
 /// What a session's report holds.
 pub struct Collected {

@@ -15,9 +15,17 @@ const SHORTEST_PART: usize = 12;
 pub struct Secrets(BTreeSet<Vec<u8>>);
 
 impl Secrets {
+    /// A value that is known to be a Secret's.
     pub fn add(&mut self, value: &[u8]) {
         let value = value.trim_ascii();
-        (self.0).extend((value.len() >= SHORTEST).then(|| value.to_vec()));
+        (self.0).extend((!value.is_empty()).then(|| value.to_vec()));
+    }
+
+    /// A value that may be one.
+    pub fn add_unless_short(&mut self, value: &[u8]) {
+        if value.trim_ascii().len() >= SHORTEST {
+            self.add(value);
+        }
     }
 
     /// A program may take one line or one field out of a file.
@@ -45,10 +53,21 @@ impl Eraser {
     /// Overwrites each secret where it stands. Returns whether there was one.
     pub fn erase(&self, bytes: &mut [u8]) -> bool {
         // All are found first, since they may overlap.
-        let found = Vec::from_iter(self.0.find_overlapping_iter(&*bytes));
+        let found = self.0.find_overlapping_iter(&*bytes);
+        let is_alone = |start, end| is_edge(bytes, start) && is_edge(bytes, end);
+        let found = found.filter(|it| it.len() >= SHORTEST || is_alone(it.start(), it.end()));
+        let found = Vec::from_iter(found);
         found.iter().for_each(|it| bytes[it.range()].fill(BLANK));
         !found.is_empty()
     }
+}
+
+/// Whether `at` is anywhere but between two letters or two digits. To blank `prod` in `product` would give it away.
+fn is_edge(text: &[u8], at: usize) -> bool {
+    let pair = at.checked_sub(1).and_then(|before| text.get(before..=at));
+    !pair.is_some_and(|it| {
+        it.iter().all(u8::is_ascii_alphabetic) || it.iter().all(u8::is_ascii_digit)
+    })
 }
 
 #[cfg(test)]
@@ -59,7 +78,7 @@ mod tests {
     fn whole_values_and_a_files_fields_are_erased_and_plain_words_stay() {
         let mut secrets = Secrets::default();
         for value in ["hf_abcdef\n", "cdef-1234", "step"] {
-            secrets.add(value.as_bytes());
+            secrets.add_unless_short(value.as_bytes());
         }
         secrets.add_file(b"hunter2\n");
         secrets.add_file(br#"{"password": "Zq81xWv0Kp7J", "url": "db://me:Lc5Ne3Gd6H9u@db"}"#);
@@ -69,5 +88,16 @@ mod tests {
             &name,
             b"step ************** ******* password=************ ************"
         );
+    }
+
+    #[test]
+    fn a_short_secret_is_erased_unless_it_is_part_of_a_longer_word_or_number() {
+        let mut secrets = Secrets::default();
+        secrets.add(b"prod");
+        secrets.add(b" ");
+        secrets.add_file(b"4711\n");
+        let mut name = *b"prod dot_product pin4711 147110 db=prod";
+        assert!(secrets.eraser().unwrap().erase(&mut name));
+        assert_eq!(&name, b"**** dot_product pin**** 147110 db=****");
     }
 }

@@ -73,10 +73,9 @@ pub fn init_containers(
         })
     };
     let [first, second] = INIT_CONTAINERS;
-    [
-        init(first, image, "/usr/local/bin/gpuprof-runner", "install"),
-        init(second, tool, RUNNER, "stage-standby"),
-    ]
+    let mut install = init(first, image, "/usr/local/bin/gpuprof-runner", "install");
+    crate::secrets::mirror(container, &mut install);
+    [install, init(second, tool, RUNNER, "stage-standby")]
 }
 
 /// The `securityContext` of an init container of ours, beside this `container` of a pod's `spec`.

@@ -17,5 +17,6 @@ pub mod plan;
 pub mod profiler;
 pub mod rendezvous;
 pub mod runner;
+pub mod secrets;
 pub mod standby;
 pub mod wire;

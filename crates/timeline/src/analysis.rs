@@ -11,8 +11,7 @@ use crate::{headline, straggler};
 use host::{Hole, Host};
 
 impl Timeline {
-    /// Wherever one of `secrets` occurs in a range's name, it is hidden.
-    pub fn of(trace: &Trace, secrets: &[String]) -> Self {
+    pub fn of(trace: &Trace) -> Self {
         let (window, host) = (trace.window(), Host::of(trace));
         let mut longest = Vec::new();
         let gpus = Vec::from_iter(trace.devices.iter().enumerate().map(|(place, device)| {
@@ -26,16 +25,15 @@ impl Timeline {
             });
             gpu
         }));
-        let range_name = |range: &Event| label(trace.name(range), secrets);
-        let call_name = |call: &Event| label(trace.name(call), &[]);
+        let name_of = |event: &Event| label(trace.name(event));
         let gaps = longest.into_iter().map(|(hole, place)| {
             let (range, call) = host.under(hole);
             Gap {
                 place: gpus[place].place.clone(),
                 start_ns: hole.start.abs_diff(window.0),
                 duration_ns: hole.duration(),
-                range: range.map(range_name),
-                call: call.map(call_name),
+                range: range.map(name_of),
+                call: call.map(name_of),
                 call_ns: call.map(|call| call.overlap(hole.start, hole.end)),
             }
         });
@@ -57,8 +55,8 @@ impl Timeline {
             window_start: (trace.epoch_ns).and_then(|it| WallClock::at(it.checked_add(window.0)?)),
             last_third_percent: last_third_percent(trace),
             gaps: gaps.collect(),
-            apis: tallies(trace, |it| &it.calls, call_name, range_name),
-            ranges: tallies(trace, |it| &it.ranges, range_name, range_name),
+            apis: tallies(trace, |it| &it.calls, name_of, name_of),
+            ranges: tallies(trace, |it| &it.ranges, name_of, name_of),
             metrics: metrics.collect(),
             straggler: straggler::find(&gpus),
             gpus,
@@ -177,7 +175,7 @@ fn tallies(
     trace: &Trace,
     events: fn(&Thread) -> &[Event],
     name: impl Fn(&Event) -> String,
-    range_name: impl Fn(&Event) -> String,
+    name_of: impl Fn(&Event) -> String,
 ) -> Vec<Tally> {
     let mut sums = Map::default();
     for thread in &trace.threads {
@@ -201,7 +199,7 @@ fn tallies(
             count,
             total_ns,
             max_ns: longest.duration(),
-            longest_in: around.map(&range_name),
+            longest_in: around.map(&name_of),
         }
     };
     sums.into_iter().take(MOST_NAMES).map(tally).collect()

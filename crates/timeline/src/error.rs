@@ -38,7 +38,7 @@ impl From<serde_json::Error> for Error {
                 // Its column is one of the mended text, and it may quote the file.
                 let text = error.to_string();
                 let (text, _) = text.rsplit_once(" column ").unwrap_or((&text, ""));
-                Self::NotATrace(label(text, &[]))
+                Self::NotATrace(label(text))
             }
         }
     }

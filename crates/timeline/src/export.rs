@@ -188,7 +188,7 @@ impl Export {
             // The type's low half is the GPU.
             let gpu = kind.or_zero() as u32;
             if (self.gpus.is_empty() || used.contains(&gpu)) && all.len() < MOST_SERIES {
-                let mut name = label(&name.text(), &[]);
+                let mut name = label(&name.text());
                 let is_clock = name.contains("Clock Frequency");
                 if is_clock && !name.ends_with(']') {
                     name += " [MHz]";
@@ -225,7 +225,7 @@ impl Export {
         for table in ["TARGET_INFO_GPU", "TARGET_INFO_CUDA_GPU"] {
             (self.database).scan(table, columns, |[id, name, major, minor]| {
                 let capability = (major.int()).map(|major| format!("{major}.{}", minor.or_zero()));
-                let model = (label(&name.text(), &[]), capability);
+                let model = (label(&name.text()), capability);
                 let is_used = self.gpus.is_empty() || used.contains(&(id.or_zero() as u32));
                 let is_new = !machine.models.iter().any(|known| known.0 == model.0);
                 if is_used && is_new && !model.0.is_empty() && machine.models.len() < 16 {
@@ -238,7 +238,7 @@ impl Export {
             ["name?", "value?"],
             |[name, value]| {
                 if name.text() == "NvDriverVersion" && value.text().contains('.') {
-                    machine.driver = Some(label(&value.text(), &[]));
+                    machine.driver = Some(label(&value.text()));
                 }
             },
         )?;
@@ -286,7 +286,7 @@ impl Export {
             let of_cuda = ["CUDA", "CUPTI", "GPU"].iter().any(|it| text.contains(it));
             if severity == ERROR || severity == WARNING && of_cuda {
                 let words = Vec::from_iter(text.split_whitespace()).join(" ");
-                found.push(((!of_cuda, -severity), label(&words, &[])));
+                found.push(((!of_cuda, -severity), label(&words)));
             }
         })?;
         found.sort_by_key(|(order, _)| *order);

@@ -26,7 +26,7 @@ impl Timeline {
         for (member, timeline) in &mut members {
             let rank = member.rank.filter(|_| timeline.gpus.len() == 1);
             let claim = |place: &mut Place| {
-                place.member = Some(label(&member.name, &[]));
+                place.member = Some(label(&member.name));
                 place.rank = place.rank.or(rank);
             };
             let both = timeline.window_start.zip(whole.window_start);

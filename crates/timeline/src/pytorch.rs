@@ -86,7 +86,7 @@ impl Reading {
             let said = list("ERROR")
                 .chain(list("WARNING"))
                 .filter_map(Value::as_str);
-            let said = said.map(|text| format!("PyTorch recorded: {}", label(text, &[])));
+            let said = said.map(|text| format!("PyTorch recorded: {}", label(text)));
             let advice =
                 "PyTorch records them only with ProfilerActivity.CUDA among the activities.";
             return Err(Error::NoKernels(
@@ -100,7 +100,7 @@ impl Reading {
         for gpu in list("deviceProperties").take(64) {
             let capability = whole(&gpu["computeMajor"]).zip(whole(&gpu["computeMinor"]));
             let capability = capability.map(|(major, minor)| format!("{major}.{minor}"));
-            let model = (gpu["name"].as_str()).map(|name| (label(name, &[]), capability));
+            let model = (gpu["name"].as_str()).map(|name| (label(name), capability));
             let is_used = trace
                 .devices
                 .iter()

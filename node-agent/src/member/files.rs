@@ -1,12 +1,14 @@
 //! Takes a member's files into the store, and reads them back.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use gpuprof_crds::{Artifact, KernelSummary, RunSummary};
 use gpuprof_diagnosis::{Finding, RunFacts};
 use gpuprof_nsight::Summary;
+use gpuprof_nsight::ncu_report::{copy_without_names, intact_length};
 use gpuprof_pause::files::Pinned;
 use gpuprof_pause::host::blocking;
 use gpuprof_session::outcome::{StoredFiles, cut, not_stored};
@@ -96,10 +98,18 @@ fn remains(volume: &Path, max_report_bytes: u64) -> Vec<(FileKind, File, u64)> {
         file.metadata()
             .ok()
             .filter(|it| it.len() <= max_report_bytes)?;
-        let bytes = gpuprof_nsight::ncu_report::intact_length(&file)?;
-        Some((FileKind::Report, file, bytes))
+        let bytes = intact_length(&file)?;
+        Some((FileKind::Report, without_names(file, bytes).ok()?, bytes))
     });
     log.into_iter().chain(report).collect()
+}
+
+/// Only the runner knew which of the NVTX names hold a Secret.
+fn without_names(report: File, bytes: u64) -> io::Result<File> {
+    let (reader, mut writer) = io::pipe()?;
+    // A failure shows as a file that is too short, which is not stored.
+    std::thread::spawn(move || copy_without_names(&report, bytes, &mut writer));
+    Ok(OwnedFd::from(reader).into())
 }
 
 /// The pod owns the name, and could make it a link, a pipe or a device. Only a plain file is ever opened.

@@ -73,7 +73,7 @@ impl Worker {
             log: String::new(),
             secrets: Secrets::default(),
         };
-        secrets::gather(&mut worker.secrets);
+        secrets::gather(&mut worker.secrets, &worker.folder.volume);
         let (sender, queue) = channel();
         thread::spawn(move || {
             for (number, work) in queue {
@@ -226,7 +226,7 @@ impl Worker {
         };
         let files = self.folder.capture();
         let tool = tool::of(&plan, &files).map_err(failed)?;
-        secrets::gather(&mut self.secrets);
+        secrets::gather(&mut self.secrets, &self.folder.volume);
         let (report, files) = sparing_memory(|| {
             self.await_report();
             pack::pack(

@@ -147,7 +147,7 @@ impl Tool for NsysTool {
             Err(error) => return Ok(Contents::Unreadable(error)),
             Ok(read) => read,
         };
-        let mut summary = Summary::of_trace(&trace, &secrets.texts());
+        let mut summary = Summary::of_trace(&trace);
         if let Ok(release) = nsys.release() {
             summary.environment.tool = Some(format!("nsys {release}"));
         }

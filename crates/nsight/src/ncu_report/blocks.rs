@@ -119,6 +119,10 @@ impl<'a> Blocks<'a> {
         (self.next_message()?).ok_or(Fault::TooLarge("one launch takes over 256 MiB"))
     }
 
+    pub fn next_block_at(&self) -> u64 {
+        self.at.max(self.payload_end)
+    }
+
     /// Where the next message's bytes begin, behind its length.
     pub fn next_message_at(&self) -> u64 {
         self.at + 4

@@ -105,21 +105,24 @@ pub(super) struct Lists {
     pub sections: u32,
     pub rules: u32,
     pub nvtx: u32,
+    /// Those that NVTX gave to its context and its stream.
+    pub nvtx_names: &'static [u32],
 }
 
 impl ResultKind {
     pub fn lists(self) -> Lists {
-        let (metrics, sections, rules, nvtx) = match self {
-            Self::Kernel => (13, 17, 19, 21),
-            Self::Range => (4, 7, 20, 10),
-            Self::CommandList => (4, 7, 21, 10),
-            Self::Graph => (4, 7, 22, 10),
+        let (metrics, sections, rules, nvtx, nvtx_names) = match self {
+            Self::Kernel => (13, 17, 19, 21, &[26, 27][..]),
+            Self::Range => (4, 7, 20, 10, &[13][..]),
+            Self::CommandList => (4, 7, 21, 10, &[14, 15][..]),
+            Self::Graph => (4, 7, 22, 10, &[14, 15][..]),
         };
         Lists {
             metrics,
             sections,
             rules,
             nvtx,
+            nvtx_names,
         }
     }
 

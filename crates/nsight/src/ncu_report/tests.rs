@@ -360,6 +360,37 @@ fn blocks(launches: &[(String, u32)]) -> Vec<Vec<u8>> {
     launches.iter().map(one).collect()
 }
 
+/// A launch of the kernel `k2`, with `name` wherever NVTX can put one.
+fn named_launch(name: &str) -> Vec<u8> {
+    let attributes = [part(4, part(8, name)), part(5, part(2, name))].concat();
+    let string = [number(1, u64::from(b'2')), part(2, name)].concat();
+    let domain = [part(2, name), part(3, &string), part(4, part(2, &string))].concat();
+    let pushed = part(3, [part(1, name), part(2, &attributes)].concat());
+    let started = part(3, [part(2, name), part(3, &attributes)].concat());
+    let state = [part(1, domain), part(2, part(2, pushed)), part(3, started)].concat();
+    let names = [26, 27].map(|field| part(field, name));
+    [launch("k2", &[1.0]), part(21, state), names.concat()].concat()
+}
+
+#[test]
+fn a_secret_of_one_byte_goes_from_every_nvtx_name_and_from_nothing_else() {
+    let named = |name: &str| report(&[block(2, &[named_launch(name), named_launch(name)])]);
+    let (file, mut secrets) = (
+        tempfile::NamedTempFile::new().unwrap(),
+        crate::Secrets::default(),
+    );
+    std::fs::write(&file, named("pin 2")).unwrap();
+    secrets.add(b"2");
+    redact(file.path(), &secrets).unwrap();
+    assert!(std::fs::read(&file).unwrap() == named("pin *"));
+
+    let next = block(2, &[named_launch("pin 2")]);
+    std::fs::write(&file, [&named("pin 2"), &next[..next.len() - 1]].concat()).unwrap();
+    let (bytes, mut copy) = (intact_length(file.as_file()).unwrap(), Vec::new());
+    copy_without_names(file.as_file(), bytes, &mut copy).unwrap();
+    assert!(copy == named("*****"));
+}
+
 proptest! {
     // With PROPTEST_CASES in the millions, these are the fuzzer.
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]

@@ -25,7 +25,7 @@ const TABLES: &str = concat!(
 impl Nsys {
     /// A timeline's figures, and its kernels' times and counts. It has nothing of FLOPs or throughput.
     pub fn summarise(&self, report: &Path, tmp: &Path) -> Result<Summary, Error> {
-        Ok(Summary::of_trace(&self.read(report, tmp)?, &[]))
+        Ok(Summary::of_trace(&self.read(report, tmp)?))
     }
 
     /// Needs no GPU, and a release no older than the one that wrote the report.
@@ -73,10 +73,7 @@ mod tests {
     use gpuprof_crds::options::{Capture, NsysOptions};
 
     fn summary_of(export: &Path) -> Summary {
-        Summary::of_trace(
-            &gpuprof_timeline::read(export, is_communication).unwrap(),
-            &[],
-        )
+        Summary::of_trace(&gpuprof_timeline::read(export, is_communication).unwrap())
     }
 
     /// No GPU is here to launch kernels, so they are put into the export of a real recording.

@@ -6,8 +6,7 @@ use super::tally::{ratio, standard_deviation};
 use super::{Environment, Kernel, Summary, Totals};
 
 impl Summary {
-    /// Wherever one of `secrets` occurs in a range's name, it is hidden.
-    pub fn of_trace(trace: &Trace, secrets: &[String]) -> Self {
+    pub fn of_trace(trace: &Trace) -> Self {
         let machine = &trace.machine;
         let launches_on = |it: &&gpuprof_timeline::trace::Device| {
             it.operations.iter().any(|it| it.kind.is_launch())
@@ -41,7 +40,7 @@ impl Summary {
             truncated: None,
             failure: None,
             members: Vec::new(),
-            timeline: Some(Timeline::of(trace, secrets)),
+            timeline: Some(Timeline::of(trace)),
         }
     }
 }

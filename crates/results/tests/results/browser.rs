@@ -97,7 +97,7 @@ fn a_timeline_has_a_lane_for_each_gpu_and_zooms_to_its_longest_gap() {
         builder.operation(gpu, Stream { process: 1, id: 7 }, Kind::Kernel, event, 0);
     }
     let trace = builder.finish(is_communication);
-    let run = run("trace", &[], Summary::of_trace(&trace, &[]));
+    let run = run("trace", &[], Summary::of_trace(&trace));
     let member = None;
     let page = page::of_run(&run, &[Recording { member, trace }]);
     assert_eq!(

@@ -57,28 +57,28 @@ fn only_kernels_count_towards_the_last_third_of_a_recording() {
             program.run(name, *start, *length);
         }
         let mut trace = program.trace();
-        assert_eq!(Timeline::of(&trace, &[]).last_third_percent, None);
+        assert_eq!(Timeline::of(&trace).last_third_percent, None);
         trace.end = Some(300_000);
-        assert_eq!(Timeline::of(&trace, &[]).last_third_percent, Some(percent));
+        assert_eq!(Timeline::of(&trace).last_third_percent, Some(percent));
     }
 }
 
 #[test]
-fn a_gap_names_its_innermost_range_and_its_call_and_no_secret() {
+fn a_gap_names_its_innermost_range_and_its_call() {
     let mut program = Program::default();
     program
         .range("setup", -900, 500)
         .call("cudaHostAlloc", -800, 300);
     program
         .range("step", 0, 9000)
-        .range("load hf_Zq81xW\n", 50, 4000)
+        .range("load weights\n", 50, 4000)
         .range("tiny", 200, 9);
     program
         .launch("a", 0, 100)
         .call("cudaMalloc", 500, 2000)
         .launch("b", 5100, 100)
         .launch("c", 5300, 1);
-    let timeline = Timeline::of(&program.trace(), &["hf_Zq81xW".into()]);
+    let timeline = Timeline::of(&program.trace());
     let gaps = timeline.gaps.iter().map(|gap| {
         let (range, call) = (gap.range.as_deref().unwrap(), gap.call.as_deref().unwrap());
         (gap.start_ns / 1000, gap.duration_ns / 1000, range, call)
@@ -86,7 +86,7 @@ fn a_gap_names_its_innermost_range_and_its_call_and_no_secret() {
     assert_eq!(
         Vec::from_iter(gaps),
         [
-            (100, 5000, "load ********* ", "cudaMalloc"),
+            (100, 5000, "load weights ", "cudaMalloc"),
             (5200, 100, "step", "cudaLaunchKernel")
         ]
     );

@@ -59,7 +59,7 @@ pub fn read(bytes: &[u8]) -> Result<Trace, Error> {
 
 #[test]
 fn every_table_reaches_the_figures() {
-    let timeline = Timeline::of(&read(&database(&[TABLES, JOB].concat())).unwrap(), &[]);
+    let timeline = Timeline::of(&read(&database(&[TABLES, JOB].concat())).unwrap());
     let gpus = timeline.gpus.iter().map(|it| {
         (
             it.place.to_string(),
@@ -105,7 +105,7 @@ fn a_launchers_rank_counts_only_for_a_single_process() {
             CREATE TABLE META_DATA_CAPTURE AS SELECT 'PROCESS_0:ENVIRONMENT_VARIABLE' name, column1 value
                 FROM (VALUES ('SLURM_PROCID=1'), ('RANK=\"3\"'), ('LOCAL_RANK=0'));"
         )));
-        assert_eq!(Timeline::of(&trace.unwrap(), &[]).gpus[0].place.rank, rank);
+        assert_eq!(Timeline::of(&trace.unwrap()).gpus[0].place.rank, rank);
     }
 }
 
@@ -174,7 +174,7 @@ proptest! {
         let mut bytes = SMALL.clone();
         changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
         if let Ok(trace) = read(&bytes) {
-            let timeline = Timeline::of(&trace, &[]);
+            let timeline = Timeline::of(&trace);
             prop_assert!(timeline.gpus.iter().all(|gpu| gpu.window_ns() == timeline.window_ns));
         }
     }

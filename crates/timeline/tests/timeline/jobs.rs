@@ -19,7 +19,7 @@ fn ranks(work: impl Fn(i64, i64) -> i64, is_hidden: bool) -> Vec<Timeline> {
         }
         let mut trace = program.trace();
         trace.epoch_ns = Some(EPOCH + rank * 1000);
-        Timeline::of(&trace, &[])
+        Timeline::of(&trace)
     };
     (0..4).map(of).collect()
 }

@@ -69,6 +69,6 @@ impl Program {
     }
 
     pub fn timeline(&mut self) -> Timeline {
-        Timeline::of(&self.trace(), &[])
+        Timeline::of(&self.trace())
     }
 }

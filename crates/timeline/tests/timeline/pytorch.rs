@@ -42,7 +42,7 @@ fn old_and_new_spellings_give_the_same_figures_to_the_nanosecond() {
         assert!(is_trace(&bytes));
         let trace = read(&bytes).unwrap();
         assert_eq!(trace.kernels()[0].name, r#"gemm<"é", [1]>"#);
-        let timeline = Timeline::of(&trace, &[]);
+        let timeline = Timeline::of(&trace);
         let (gpu, gap) = (&timeline.gpus[0], &timeline.gaps[0]);
         assert_eq!(
             (

@@ -14,10 +14,11 @@ fn a_timeline_holds_no_secret_and_its_daemon_is_out_of_reach() {
     let bed = Bed::new();
     bed.cluster.load_nsight_systems("node1").unwrap();
     bed.kubectl(&format!(
-        "create secret generic token --from-literal=HF_TOKEN=hf_{CANARY}"
+        "create secret generic token --from-literal=HF_TOKEN=hf_{CANARY} --from-literal=PIN=Jx7"
     ));
     // The script's variable is one that neither the pod's spec nor nsys's own environment has.
-    let script = "nc -ll -p 8000 -e true & KEY=$(cat /token/HF_TOKEN) workload";
+    let script =
+        r#"nc -ll -p 8000 -e true & KEY=$(cat /token/HF_TOKEN) RANGE="pin $PIN 600" workload"#;
     let session = bed
         .draft("secret")
         .spec("nsys", json!({}))
@@ -30,7 +31,7 @@ fn a_timeline_holds_no_secret_and_its_daemon_is_out_of_reach() {
         )
         .pod(
             "volumes",
-            json!([{"name": "token", "secret": {"secretName": "token"}}]),
+            json!([{"name": "token", "secret": {"secretName": "token", "items": [{"key": "HF_TOKEN", "path": "HF_TOKEN"}]}}]),
         )
         .start();
     let status = session.wait("profiles", |status| status["phase"] == "Profiling");
@@ -68,6 +69,7 @@ fn a_timeline_holds_no_secret_and_its_daemon_is_out_of_reach() {
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let export = text(&std::fs::read(report.with_extension("sqlite")).unwrap());
     assert!(export.contains("HF_TOKEN=\"*"), "the variable was recorded");
+    assert!(export.contains("pin *** 600") && !export.contains("pin Jx7"));
     for (name, text) in [
         ("export", export),
         ("report", text(&std::fs::read(report).unwrap())),

@@ -274,6 +274,8 @@ fn a_run_that_is_killed_for_memory_keeps_its_log_and_report() {
     // On cgroup v2 the kernel kills the rest of the container too. On v1 the scenario does.
     let whole = bed
         .draft("whole")
+        .spec("ncu", json!({"extraArgs": ["--nvtx"]}))
+        .env("RANGE", "hf_Zq81xW")
         .container(
             "command",
             json!([
@@ -306,6 +308,10 @@ fn a_run_that_is_killed_for_memory_keeps_its_log_and_report() {
         std::fs::write(&report, session.file("report.ncu-rep")).unwrap();
         let mut import = std::process::Command::new(gpuprof_tools::ncu("2025.3").unwrap());
         let text = import.arg("--import").arg(report.path()).text().unwrap();
+        // No runner was left to tell whether the range's name is a Secret.
+        assert_eq!(text.contains("*********"), launches == 1, "{text}");
+        let bytes = std::fs::read(&report).unwrap();
+        assert!(!String::from_utf8_lossy(&bytes).contains("Zq81xW"));
         assert_eq!(
             text.matches("Context 1, Stream").count(),
             launches,

@@ -1,6 +1,6 @@
 //! A CUDA program. It loads, launches its kernels, and then runs on for a while.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, anyhow};
 use gpuprof_simulator_model::Counter;
 use signal_hook::consts::SIGTERM;
 
+use crate::cuda::nvtx::Ranges;
 use crate::cuda::{Context, KERNELS};
 
 fn setting<T: FromStr>(name: &str, default: T) -> Result<T> {
@@ -60,6 +61,11 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
     let context = Context::with_kernels(0, &names)?;
     println!("running on {}", context.uuid);
     std::thread::sleep(loading);
+    if let Ok(name) = std::env::var("RANGE")
+        && let Some(ranges) = Ranges::connect()?
+    {
+        ranges.push(&CString::new(name)?);
+    }
     let mark = |on| is_on("PROFILER_API").then(|| context.set_profiling(on));
     mark(true).transpose()?;
     for (number, kernel) in names.iter().cycle().take(kernels).enumerate() {

@@ -113,6 +113,7 @@ impl PodDraft {
     pub fn into_pod(mut self) -> Result<Value, Finding> {
         let mut install = self.init_container("gpuprof-runner", &[]);
         install["command"] = json!(["/usr/local/bin/gpuprof-runner", "--dir", MOUNT, "install"]);
+        gpuprof_session::secrets::mirror(self.main(), &mut install);
         install["args"] = self.install_args.into();
         let ours = [install].into_iter().chain(self.init);
         list(&mut self.spec, &["initContainers"])?.splice(..0, ours);
