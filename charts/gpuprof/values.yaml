@@ -50,7 +50,8 @@ tools:
   # node template or a batch queue does not know that resource.
   requestStorage: true
   # Where Nsight Compute is copied from. A session gets the first entry that fits its node. An image that is not
-  # for both architectures also needs `architecture: amd64` or `arm64`.
+  # for both architectures also needs `architecture: amd64` or `arm64`. `gpuprof tool-image` also gives a
+  # `path`, with which the image is mounted on nodes that have image volumes, and nothing is copied.
   ncu:
     - version: "2025.3.1"
       image: nvcr.io/nvidia/cuda:13.0.2-devel-ubuntu22.04

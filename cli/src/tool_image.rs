@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<Answer> {
     output::warn(&format!(
         "Wrote {tool} {release} to {path} ({megabytes:.0} MB). Push it:\n  skopeo copy oci-archive:{path} docker://{name}"
     ));
-    let values = serde_saphyr::to_string(&values(tool, release, &name)?)?;
+    let values = serde_saphyr::to_string(&values(tool, release, &name, &root)?)?;
     write!(
         io::stdout(),
         "# This replaces the chart's list. Add an entry for nodes that it does not fit.\n{values}"
@@ -112,7 +112,7 @@ fn tagged(name: &str, release: Release) -> String {
 }
 
 /// A catalogue of one entry, which fits the same nodes as the chart's nearest release that is no later.
-fn values(tool: &str, release: Release, image: &str) -> Result<Value> {
+fn values(tool: &str, release: Release, image: &str, root: &str) -> Result<Value> {
     let chart: Value = serde_saphyr::from_str(CHART_VALUES)?;
     let entries = (chart["tools"][tool].as_array()).context("the chart has no catalogue")?;
     let is_no_later = |entry: &&Value| {
@@ -122,7 +122,7 @@ fn values(tool: &str, release: Release, image: &str) -> Result<Value> {
     let nearest = entries.iter().find(is_no_later).or(entries.last());
     let mut entry = nearest.cloned().unwrap_or_default();
     (entry["version"], entry["image"]) = (json!(release.to_string()), json!(image));
-    entry["architecture"] = json!(ARCHITECTURE);
+    (entry["path"], entry["architecture"]) = (json!(format!("/{root}")), json!(ARCHITECTURE));
     Ok(json!({"tools": {tool: [entry]}}))
 }
 
@@ -157,7 +157,7 @@ mod tests {
             ("2025.2.1", 570),
             ("2023.2.2", 535),
         ] {
-            let values = values("ncu", release.parse().unwrap(), "r.io/ncu:1").unwrap();
+            let values = values("ncu", release.parse().unwrap(), "r.io/ncu:1", "opt").unwrap();
             let entry = &values["tools"]["ncu"][0];
             assert_eq!(
                 json!([entry["version"], entry["image"], entry["minDriver"]]),

@@ -118,6 +118,7 @@ fn join(
         state: best.map_or(State::Blocked, |gpu| gpu.state),
         driver: probe.driver,
         architecture: Some(gpuprof_crds::ARCHITECTURE.into()),
+        image_volumes: view::has_image_volumes(node),
         findings: readiness.findings,
         gpus: readiness.gpus,
         hold: holds.hold,

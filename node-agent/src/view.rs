@@ -7,7 +7,7 @@ use gpuprof_cluster::{is_daemon, object_of, observed_cache, trim_container};
 use gpuprof_crds::collector::{Collector, Collectors, PodIdentity, recognise};
 use gpuprof_crds::{CounterCollector, ENABLED, PROFILING_LABEL, ProfilingNode};
 use gpuprof_diagnosis::{Finding, GpuProcess, Owner};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, NodeStatus, Pod};
 use k8s_openapi::serde::de::DeserializeOwned;
 use kube::core::DeserializeGuard;
 use kube::runtime::reflector::Store as Cache;
@@ -43,7 +43,10 @@ impl View {
         let named = format!("metadata.name={node}");
         Self {
             node: cache(client, &named, &changed, |node: &mut Node| {
-                node.status = None
+                node.status = Some(NodeStatus {
+                    node_info: node.status.take().and_then(|it| it.node_info),
+                    ..NodeStatus::default()
+                })
             }),
             profiling_node: cache(client, &named, &changed, |_| {}),
             pods: cache(client, &format!("spec.nodeName={node}"), &changed, trim),
@@ -162,6 +165,21 @@ fn identity(pod: &Pod) -> PodIdentity<'_> {
     }
 }
 
+/// An earlier kubelet has them behind a feature gate, and CRI-O may mount them `noexec`.
+pub fn has_image_volumes(node: &Node) -> bool {
+    let release = |text: &str, prefix: &str| -> Option<[u32; 2]> {
+        let mut parts = text
+            .strip_prefix(prefix)?
+            .trim_start_matches('v')
+            .split('.');
+        Some([parts.next()?.parse().ok()?, parts.next()?.parse().ok()?])
+    };
+    (node.status.iter().flat_map(|it| &it.node_info)).any(|it| {
+        release(&it.kubelet_version, "") >= Some([1, 35])
+            && release(&it.container_runtime_version, "containerd://") >= Some([2, 1])
+    })
+}
+
 pub fn is_enabled(node: &Node) -> bool {
     let label = node.labels().get(PROFILING_LABEL);
     label.is_some_and(|value| value == ENABLED)
@@ -194,4 +212,27 @@ where
     let trim = move |event: &mut watcher::Event<K>| object_of(event).into_iter().for_each(trim);
     let touched = move |_: Option<&K>| changed.send_replace(());
     observed_cache(Api::all(client.clone()), selection, trim, touched)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn image_volumes_need_a_recent_kubelet_and_containerd() {
+        for (kubelet, runtime, expected) in [
+            ("v1.35.0-eks-ecaa3a6", "containerd://2.1.5", true),
+            ("v1.36.1+k3s1", "containerd://v2.10.0-k3s1", true),
+            ("v1.34.9", "containerd://2.2.0", false),
+            ("v1.35.0", "containerd://2.0.7", false),
+            ("v1.35.0", "cri-o://1.35.0", false),
+            ("", "", false),
+        ] {
+            let info = json!({"kubeletVersion": kubelet, "containerRuntimeVersion": runtime});
+            let node = from_value(json!({"status": {"nodeInfo": info}})).unwrap();
+            assert_eq!(has_image_volumes(&node), expected, "{info}");
+        }
+    }
 }

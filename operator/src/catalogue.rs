@@ -17,6 +17,8 @@ pub struct Catalogue(BTreeMap<String, Vec<Entry>>);
 struct Entry {
     version: String,
     image: String,
+    /// Of the profiler in an image that has all it needs there, as those of `gpuprof tool-image` do.
+    path: Option<String>,
     /// Of an image that has only one.
     architecture: Option<String>,
     #[serde(default)]
@@ -32,8 +34,16 @@ impl Catalogue {
 
     /// The release that the catalogue says this image has.
     pub fn version_in(&self, tool: &str, image: &str) -> Option<&str> {
-        let mut entries = self.0.get(tool)?.iter();
-        Some(&entries.find(|entry| entry.image == image)?.version)
+        Some(&self.entry(tool, image)?.version)
+    }
+
+    /// Where the profiler is, if it can run from this image as it is.
+    pub fn path_in(&self, tool: &str, image: &str) -> Option<&str> {
+        self.entry(tool, image)?.path.as_deref()
+    }
+
+    fn entry(&self, tool: &str, image: &str) -> Option<&Entry> {
+        self.0.get(tool)?.iter().find(|entry| entry.image == image)
     }
 
     /// The image of the first release that matches `version` and fits `node`, each where it is given.

@@ -2,7 +2,7 @@
 {{- define "gpuprof.catalogue" -}}
 {{- $tools := (first .).Values.tools }}
 {{- $tool := last . }}
-{{- $known := list "version" "image" "architecture" "minDriver" "minComputeCapability" "maxComputeCapability" }}
+{{- $known := list "version" "image" "path" "architecture" "minDriver" "minComputeCapability" "maxComputeCapability" }}
 {{- $catalogue := list }}
 {{- range $index, $given := get $tools $tool | default list }}
 {{- $place := printf "tools.%s[%d]" $tool $index }}
@@ -30,7 +30,7 @@
 {{- end }}
 {{- $_ := set $entry $key (int $value) }}
 {{- else }}
-{{- if and (ne $key "version") (not (regexMatch "^[0-9]+([.][0-9]+)?$" (toString $value))) }}
+{{- if and (not (has $key (list "version" "path"))) (not (regexMatch "^[0-9]+([.][0-9]+)?$" (toString $value))) }}
 {{- fail (printf "%s.%s must be a number such as 8.9, and is %v" $place $key $value) }}
 {{- end }}
 {{- $_ := set $entry $key (toString $value) }}

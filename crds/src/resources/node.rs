@@ -104,6 +104,9 @@ pub struct ProfilingNodeStatus {
     /// The processors' architecture: amd64 or arm64.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub architecture: Option<String>,
+    /// Whether a pod here can run a profiler from an image volume, and so needs no copy of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub image_volumes: bool,
     /// What concerns the whole node.
     #[serde(default)]
     pub findings: Vec<Finding>,

@@ -184,6 +184,9 @@ pub struct SessionPod {
     /// The image that its profiler comes from. Absent if that is the program's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_image: Option<String>,
+    /// Whether that image is mounted as a volume. Otherwise the profiler is copied out of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tool_mounted: bool,
     /// Whether it gets a /bin/sh that runs nothing. Nsight Systems needs one, and the image has none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stand_in_shell: bool,

@@ -59,6 +59,7 @@ pub struct Hardware {
     pub architecture: Option<String>,
     pub compute_capabilities: BTreeSet<String>,
     pub access: BTreeSet<Access>,
+    pub image_volumes: bool,
 }
 
 impl Hardware {
@@ -71,6 +72,7 @@ impl Hardware {
                 .filter_map(|it| it.compute_capability.clone())
                 .collect(),
             access: gpus().filter_map(|gpu| gpu.access).collect(),
+            image_volumes: node.image_volumes,
         }
     }
 }

@@ -40,7 +40,7 @@ pub fn build(
     config: &Config,
 ) -> Result<PodDraft, Finding> {
     let (spec, mut pod) = (&session.spec, PodDraft::new(template, config)?);
-    let plan = plan(spec, pod.main());
+    let mut plan = plan(spec, pod.main());
     let needs = plan.profiler.needs(&plan.capture);
     check(spec, template, &needs)?;
     check_appending(&plan, pod.main())?;
@@ -50,7 +50,10 @@ pub fn build(
     list(&mut pod.spec, &["volumes"])?.push(json!({"name": VOLUME, "emptyDir": {}}));
     list(&mut pod.spec, &["imagePullSecrets"])?
         .extend(config.pull_secret.iter().map(|name| json!({"name": name})));
-    tool::provide(&mut pod, &needs, spec, wanted, config);
+    match tool::mount(&mut pod, &needs, wanted, config)? {
+        Some(path) => plan.tool_path = Some(path),
+        None => tool::copy(&mut pod, &needs, spec, wanted, config),
+    }
     require_enabled_node(&mut pod, pin)?;
     if let Some(ours) = &config.architecture {
         require_architecture(&mut pod, ours)?;

@@ -18,7 +18,7 @@ pub fn config() -> Config {
         config: Config,
     }
     let catalogue = json!({"ncu": [
-        {"version": "2025.3.1", "image": "new", "minDriver": 580, "minComputeCapability": "7.5"},
+        {"version": "2025.3.1", "image": "new", "path": "/opt/ncu", "minDriver": 580, "minComputeCapability": "7.5"},
         {"version": "2024.3.2", "image": "old", "minDriver": 535, "maxComputeCapability": "9.0"},
     ]});
     Flags::parse_from([
@@ -64,6 +64,7 @@ pub fn first_pod() -> SessionPod {
         attempt: 1,
         access: Access::Perfmon,
         tool_image: Some("new".into()),
+        tool_mounted: false,
         stand_in_shell: false,
     }
 }

@@ -14,6 +14,7 @@ use crate::objects::node_of;
 use crate::session::json::{name, program_of};
 use crate::session::placement::budget;
 use crate::session::placement::fit::without_capability;
+use crate::session::pod::tool::TOOL_VOLUME;
 use crate::session::queue::Verdict;
 use crate::session::restricted::offer_timeline;
 
@@ -113,9 +114,17 @@ impl Decision<'_> {
                 return None;
             }
             Creation::Impossible(cause) => Problem::Fatal(cause),
-            Creation::ClaimRefused(refusal) | Creation::PodRefused(refusal) => {
-                startup::refusal(&refusal)
-            }
+            Creation::ClaimRefused(refusal) => startup::refusal(&refusal),
+            Creation::PodRefused(refusal) => match startup::refusal(&refusal) {
+                // A policy may not allow that kind of volume.
+                Problem::Fatal(_) if wanted.tool_mounted => {
+                    return Some(Action::CreatePod(SessionPod {
+                        tool_mounted: false,
+                        ..wanted
+                    }));
+                }
+                problem => problem,
+            },
         };
         match problem {
             Problem::Fatal(cause) => match without_capability(&wanted, &self.observed.eligible) {
@@ -160,6 +169,9 @@ impl Decision<'_> {
         {
             needed.tool_image = None;
         }
+        // An API server that has image volumes turned off drops them in silence.
+        let mut volumes = pod.spec.iter().flat_map(|it| it.volumes.iter().flatten());
+        needed.tool_mounted &= volumes.any(|it| it.name == TOOL_VOLUME && it.image.is_some());
         let lacks_shell = !recorded.stand_in_shell && startup::lacks_shell(pod);
         if lacks_shell || has_own_tool || needed != recorded && recorded.attempt < MAX_ATTEMPTS {
             // Without its UID in the status, this pod is deleted and the next is created.

@@ -7,6 +7,7 @@ use serde_json::{Value, from_value, json};
 use super::cleanup::{Next, next, unneeded_pods};
 use super::observed::Creation;
 use super::*;
+use crate::caches::digest::Hardware;
 use crate::session::tests::{at, config, eligible, first_pod, hardware, plain};
 
 pub fn decide(
@@ -114,6 +115,65 @@ fn loading_counts_towards_the_start_timeout_and_the_wait_for_a_later_hold_does_n
     let cause = revoked("Checking", "Loading", 1801).unwrap();
     assert!(cause.code == Code::TIMED_OUT && cause.fix.contains("still loading"));
     assert_eq!(revoked("Profiling", "WaitingForCounters", 1801), None);
+}
+
+#[test]
+fn a_tools_image_is_mounted_only_if_it_has_a_path_and_every_node_can() {
+    let node = |driver, image_volumes| Hardware {
+        image_volumes,
+        ..hardware(driver, "8.0", "Open")
+    };
+    for (kinds, expected) in [
+        (vec![(node("580.1", true), 1)], true),
+        (
+            vec![(node("580.1", true), 9), (node("580.1", false), 1)],
+            false,
+        ),
+        (vec![(node("550.1", true), 1)], false),
+        (vec![], false),
+    ] {
+        let observed = Observed {
+            eligible: eligible(&kinds),
+            ..Observed::default()
+        };
+        let Some(Action::CreatePod(pod)) = decide(&plain(Value::Null), &observed, 0).1 else {
+            panic!("no pod")
+        };
+        assert_eq!(pod.tool_mounted, expected, "{kinds:?}");
+    }
+}
+
+#[test]
+fn the_profiler_is_copied_if_its_volume_is_refused_or_dropped_or_the_node_has_none() {
+    let mounted = SessionPod {
+        tool_mounted: true,
+        ..first_pod()
+    };
+    let (session, observed, config) = (plain(Value::Null), Observed::default(), config());
+    let refusal = from_value(json!({"code": 403, "message": "only some volume types are allowed"}));
+    let mut decision = Decision::new(&session, &observed, &config, at(0));
+    let next = decision.after_creation(mounted, Creation::PodRefused(refusal.unwrap()));
+    assert_eq!(next, Some(Action::CreatePod(first_pod())));
+
+    let volume = json!([{"name": "gpuprof-tool", "image": {"reference": "new"}}]);
+    for (volumes, node_can, expected) in [
+        (volume.clone(), true, (1, true)),
+        (volume, false, (2, false)),
+        (json!([]), true, (2, false)),
+    ] {
+        let pod = json!({"metadata": {"uid": "p"}, "spec": {"nodeName": "node1", "containers": [{"name": "main"}], "volumes": volumes}});
+        let status = json!({"enabled": true, "state": "Ready", "imageVolumes": node_can});
+        let node = json!({"metadata": {"name": "node1"}, "spec": {}, "status": status});
+        let observed = Observed {
+            pod: Some(from_value(pod).unwrap()),
+            node: Some(from_value(node).unwrap()),
+            ..Observed::default()
+        };
+        let recorded = json!({"uid": "p", "attempt": 1, "access": "Open", "toolImage": "new", "toolMounted": true});
+        let session = plain(json!({"phase": "Starting", "pod": recorded}));
+        let pod = decide(&session, &observed, 0).0.pod.unwrap();
+        assert_eq!((pod.attempt, pod.tool_mounted), expected);
+    }
 }
 
 #[test]

@@ -60,11 +60,20 @@ impl<'a> Requirements<'a> {
     /// `pod`, changed as this node needs it.
     pub fn on_node(&self, node: &Hardware, pod: &SessionPod) -> Result<SessionPod, Finding> {
         let most = node.access.last().filter(|_| self.needs.counters);
+        let tool_image = self.tool_image(Some(node))?;
         Ok(SessionPod {
             access: most.copied().unwrap_or(pod.access),
-            tool_image: self.tool_image(Some(node))?,
+            // A copy works everywhere, so no pod is made again to save one.
+            tool_mounted: pod.tool_mounted && node.image_volumes && self.can_mount(&tool_image),
+            tool_image,
             ..pod.clone()
         })
+    }
+
+    fn can_mount(&self, image: &Option<String>) -> bool {
+        let has_own_path = (self.session.spec.tool.iter()).any(|it| it.path.is_some());
+        let path = |image| self.catalogue.path_in(self.needs.tool, image);
+        !has_own_path && image.as_deref().and_then(path).is_some()
     }
 
     /// What most of the eligible nodes need, so that the pod seldom has to be made again.
@@ -75,6 +84,7 @@ impl<'a> Requirements<'a> {
             attempt: 1,
             access: Access::Open,
             tool_image: self.tool_image(None)?,
+            tool_mounted: false,
             stand_in_shell: false,
         };
         let mut votes: BTreeMap<(Access, Option<String>), usize> = BTreeMap::new();
@@ -86,6 +96,8 @@ impl<'a> Requirements<'a> {
         // `max_by_key` takes the last of equals, which in reverse is the least privilege.
         if let Some((winner, _)) = votes.into_iter().rev().max_by_key(|(_, count)| *count) {
             (first.access, first.tool_image) = winner;
+            first.tool_mounted = self.can_mount(&first.tool_image)
+                && eligible.kinds.iter().all(|(kind, _)| kind.image_volumes);
         }
         Ok(first)
     }

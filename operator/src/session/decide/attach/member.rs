@@ -154,6 +154,7 @@ impl Decision<'_> {
             attempt: 1,
             access: Access::Open,
             tool_image: None,
+            tool_mounted: false,
             stand_in_shell: false,
         });
         let status = ProfilingSessionStatus {
