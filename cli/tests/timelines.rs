@@ -123,7 +123,7 @@ fn perfetto_gets_every_event_on_one_clock_and_none_that_cross_on_a_track() {
         );
         assert_eq!(
             named("process_name")[2]["args"]["name"],
-            "rank 1 (r1.json, GPU 0)"
+            "rank 1 (r1.json, GPU 0), group"
         );
     }
 }

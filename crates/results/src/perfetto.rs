@@ -89,7 +89,8 @@ impl<W: Write> Writer<W> {
 
     fn process(&mut self, title: &str) -> io::Result<u32> {
         self.last_id += 1;
-        let pid = self.last_id;
+        // Perfetto writes the made-up number behind each name, where it would read as a part of a rank's.
+        let (pid, title) = (self.last_id, format!("{title}, group"));
         self.event(
             json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}),
         )?;
@@ -114,7 +115,7 @@ impl<W: Write> Writer<W> {
             let place = fitting.unwrap_or(tracks.len().min(MOST_SPARE_TRACKS));
             if place == tracks.len() {
                 self.last_id += 1;
-                let tid = self.last_id;
+                let (tid, title) = (self.last_id, format!("{title}, track"));
                 tracks.push((tid, Vec::new()));
                 self.event(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": title}}))?;
             }

@@ -111,9 +111,9 @@ fn a_slow_rank_is_named_and_all_members_are_drawn_on_one_clock() -> Result<()> {
     assert_eq!(
         Vec::from_iter(titles.filter(|it| it.contains("GPU"))),
         [
-            "rank 0 (z, GPU 0)",
-            "rank 1 (y, GPU 0)",
-            "rank 2 (x, GPU 0)"
+            "rank 0 (z, GPU 0), group",
+            "rank 1 (y, GPU 0), group",
+            "rank 2 (x, GPU 0), group"
         ]
     );
     let starts = events()
