@@ -1,41 +1,35 @@
 //! `gpuprof run`: from one command to a summary.
 
 mod again;
+mod attend;
 pub mod dry_run;
 mod files;
 mod hot;
 pub mod interrupts;
 mod manifest;
+mod plan;
 mod printer;
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
-use std::path::Path;
-
-use anyhow::{Context, Result, bail, ensure};
-use gpuprof_crds::{Artifact, Phase, SessionFile};
+use anyhow::{Result, bail, ensure};
 use gpuprof_results::terminal;
-use gpuprof_session::wire::FileKind;
-use indicatif::HumanBytes;
-use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::answer::Answer;
 use crate::cluster::ClusterFlags;
-use crate::download::{self, Destination};
+use crate::download::Destination;
 use crate::flags::{SpecFlags, SubjectFlags};
 use crate::output::{self, OutputFormat};
-use crate::screen::{Mark, Screen};
-use crate::session::follow::{Show, follow};
-use crate::session::{self, Session, Sessions, describe};
-
+use crate::session::{self, Sessions};
 use crate::source::SourceFlags;
 use crate::{completion, values};
+use attend::create_and_follow;
 use dry_run::DryRun;
 use hot::HotFlags;
-use interrupts::{Interrupts, create};
+use interrupts::Interrupts;
 pub use manifest::new_name;
+pub use plan::NewSession;
+use plan::{check_downloadable, connect, plan};
 use printer::Printer;
 
 #[derive(clap::Args)]
@@ -101,34 +95,6 @@ struct Options {
     hot: HotFlags,
     #[command(flatten)]
     connection: ClusterFlags,
-}
-
-/// One session that is to be created.
-pub struct NewSession {
-    pub manifest: Value,
-    pub connection: ClusterFlags,
-    pub destination: Destination,
-    /// Whether messages about it should name flags, and not fields.
-    pub from_flags: bool,
-}
-
-impl NewSession {
-    fn name(&self) -> &str {
-        self.manifest["metadata"]["name"]
-            .as_str()
-            .unwrap_or_default()
-    }
-
-    /// One of several that take this one's place.
-    fn part(&self, manifest: Value) -> Self {
-        let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
-        Self {
-            destination: self.destination.below(name),
-            connection: self.connection.clone(),
-            from_flags: self.from_flags,
-            manifest,
-        }
-    }
 }
 
 pub async fn run(Args { subject, options }: &Args) -> Result<Answer> {
@@ -238,54 +204,6 @@ async fn hot_kernels(
     Ok(answer.max(Answer::bad_if(chosen.iter().any(is_missing))))
 }
 
-async fn connect(plan: &NewSession) -> Result<Sessions> {
-    let mut sessions = Sessions::connect(&plan.connection).await?;
-    sessions.from_flags = plan.from_flags;
-    Ok(sessions)
-}
-
-async fn plan(
-    bases: Vec<Value>,
-    files: &[SessionFile],
-    from_flags: bool,
-    args: &Options,
-) -> Result<Vec<NewSession>> {
-    let (are_several, mut names, mut plans) = (bases.len() > 1, BTreeSet::new(), Vec::new());
-    ensure!(
-        !are_several || args.spec.session.name.is_none(),
-        "--name names one session, and the file holds {}",
-        bases.len()
-    );
-    for base in bases {
-        let connection = match base["metadata"]["namespace"].as_str() {
-            Some(namespace) if !namespace.is_empty() => args.connection.within(namespace)?,
-            _ => args.connection.clone(),
-        };
-        let copied = match manifest::needs_container_of(&base, &args.spec) {
-            Some(workload) => Some(workload.container(connection.client().await?).await?),
-            None => None,
-        };
-        let manifest = manifest::build(base, &args.spec, files, copied)?;
-        let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
-        // Even in different namespaces, since their files would go to one folder.
-        ensure!(
-            names.insert(name.to_owned()),
-            "the file holds two sessions named {name}"
-        );
-        plans.push(NewSession {
-            destination: if are_several {
-                args.destination.below(name)
-            } else {
-                args.destination.clone()
-            },
-            manifest,
-            connection,
-            from_flags,
-        });
-    }
-    Ok(plans)
-}
-
 /// Sessions run one after another, so that none spends its start timeout waiting for the others.
 async fn carry_out(
     plans: Vec<NewSession>,
@@ -346,147 +264,4 @@ async fn detach(sessions: &Sessions, manifest: &Value, printer: &mut Printer) ->
     let follow = sessions.command(&format!("status {name} --watch"));
     output::warn(&format!("Follow it with `{follow}`."));
     Ok(Answer::Fine)
-}
-
-/// Follows the session to its summary, and cancels it on Ctrl-C.
-async fn create_and_follow(
-    sessions: &Sessions,
-    plan: &NewSession,
-    interrupts: &mut Interrupts,
-    printer: &mut Printer,
-) -> Result<Answer> {
-    let (manifest, name) = (&plan.manifest, plan.name());
-    let cancel = sessions.command(&format!("cancel {name}"));
-    let (session, was_interrupted) = create(sessions, manifest, interrupts).await?;
-    let screen = Screen::new();
-    screen.say(&format!(
-        "Created session {name} in namespace {}. Ctrl-C cancels it.",
-        sessions.namespace()
-    ));
-
-    let has_ended = Cell::new(false);
-    let to_the_end = async {
-        // A running pod's output is its own, and the members' logs are among their files.
-        let show = if manifest["spec"]["attach"].is_null() {
-            Show::StepsAndLog
-        } else {
-            Show::Steps
-        };
-        let ended = follow(sessions, session.clone(), &screen, show).await?;
-        has_ended.set(true);
-        conclude(sessions, &ended, plan, &screen, printer).await
-    };
-    let on_interrupt = async {
-        if !was_interrupted {
-            interrupts.next().await;
-        }
-        if has_ended.get() {
-            let download = download_command(sessions, name, &plan.destination);
-            bail!("interrupted: `{download}` resumes the download");
-        }
-        screen.say("Cancelling, and waiting until monitoring is back. Ctrl-C again leaves now.");
-        tokio::select! {
-            cancelled = sessions.cancel(&session, &screen) => cancelled?,
-            () = interrupts.next() => bail!("{name} may still be running: run `{cancel}`"),
-        }
-        interrupts.next().await;
-        bail!(
-            "{name} is being cancelled, and monitoring comes back by itself: `{cancel}` confirms it"
-        )
-    };
-    tokio::select! {
-        answer = to_the_end => answer,
-        left = on_interrupt => left,
-    }
-}
-
-async fn conclude(
-    sessions: &Sessions,
-    session: &Session,
-    plan: &NewSession,
-    screen: &Screen,
-    printer: &mut Printer,
-) -> Result<Answer> {
-    let (name, status) = (session.name_any(), session::status(session));
-    let download = download_command(sessions, &name, &plan.destination);
-    let mut summary = None;
-    let saved = |path: &Path, file: &Artifact| {
-        let size = HumanBytes(file.bytes);
-        let text = format!("{} ({size}, sha256 verified)", path.display());
-        screen.step(Mark::Done, "Download", &text);
-        if file.name == FileKind::Summary.file_name() {
-            summary = Some(gpuprof_results::json::summary(&std::fs::read(path)?)?);
-        }
-        Ok(())
-    };
-    // A user who cancelled does not want to wait for a download.
-    let fetched = if status.phase != Phase::Cancelled {
-        download::save(sessions, session, &plan.destination, screen, saved).await
-    } else {
-        if !status.artifacts.is_empty() {
-            screen.say(&format!("`{download}` fetches what it left."));
-        }
-        Ok(())
-    };
-
-    if printer.keeps_summaries {
-        printer.summaries.extend(summary.take());
-    }
-    let wide = printer.format == OutputFormat::Wide;
-    let heading = printer
-        .are_several
-        .then(|| format!("{name}: {}\n", status.phase));
-    printer.add(json!(session::for_output(session)), || {
-        let failure = (status.cause.as_ref()).filter(|_| status.phase == Phase::Failed);
-        let parts = [
-            heading,
-            wide.then(|| describe::changes(&status)),
-            summary.map(|summary| terminal::of_summary(&summary, wide)),
-            failure.map(output::finding),
-            Some(describe::pause_report(&status, Timestamp::now())),
-        ];
-        let parts = parts.into_iter().flatten().filter(|part| !part.is_empty());
-        parts.map(|part| format!("\n{part}")).collect()
-    })?;
-    fetched.with_context(|| format!("{name} keeps its files, and `{download}` tries again"))?;
-    Ok(describe::answer(&status))
-}
-
-fn download_command(sessions: &Sessions, name: &str, destination: &Destination) -> String {
-    sessions.command(&format!("download {name}{}", destination.repeated()))
-}
-
-/// Checked first, so that monitoring is not paused for a report that cannot be saved.
-fn check_folder(dir: &Path, force: bool) -> Result<()> {
-    let mut taken = FileKind::ALL.iter().map(|kind| dir.join(kind.file_name()));
-    if let Some(path) = taken.find(|path| !force && path.exists()) {
-        bail!("{} exists: use --force or another --dir", path.display());
-    }
-    let nearest = dir.ancestors().find(|folder| folder.exists());
-    let nearest = nearest.unwrap_or(".".as_ref());
-    ensure!(
-        nearest.is_dir(),
-        "{} is no folder: choose another --dir",
-        nearest.display()
-    );
-    if let Err(error) = tempfile::tempfile_in(nearest) {
-        bail!(
-            "cannot write in {} ({}): choose another --dir",
-            nearest.display(),
-            error.kind()
-        );
-    }
-    Ok(())
-}
-
-const SHORTEST_TTL_SECONDS: u64 = 60;
-
-fn check_downloadable(plan: &NewSession) -> Result<()> {
-    check_folder(&plan.destination.dir(plan.name()), plan.destination.force)?;
-    let ttl = plan.manifest["spec"]["ttlSecondsAfterFinished"].as_u64();
-    ensure!(
-        ttl.is_none_or(|ttl| ttl >= SHORTEST_TTL_SECONDS),
-        "the session would be deleted before its files are downloaded: give a --ttl of at least {SHORTEST_TTL_SECONDS}s"
-    );
-    Ok(())
 }
