@@ -591,6 +591,11 @@ spec:
                 - paused
                 - state
                 type: object
+              imageVolumes:
+                description: >-
+                  Whether a pod here can run a profiler from an image volume, and so needs no
+                  copy of it.
+                type: boolean
               pauseRequest:
                 description: >-
                   The agent's wish to start a hold, from when a session needs one until that hold

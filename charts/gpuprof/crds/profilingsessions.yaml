@@ -1011,6 +1011,11 @@ spec:
                     description: The image that its profiler comes from. Absent if that is the program's own.
                     nullable: true
                     type: string
+                  toolMounted:
+                    description: >-
+                      Whether that image is mounted as a volume. Otherwise the profiler is copied out
+                      of it.
+                    type: boolean
                   uid:
                     description: Its UID. No other pod is ever granted the node for this session.
                     nullable: true
