@@ -6,29 +6,41 @@ use gpuprof_crds::{ProfilingNode, ProfilingNodeSpec, ProfilingNodeStatus, READIN
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
+use tokio::time::{sleep, timeout};
 
 use crate::node_status::NodeStatus;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+const CALM: Duration = Duration::from_millis(100);
+const LONGEST_DELAY: Duration = Duration::from_millis(500);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn run(client: &Client, mut status: NodeStatus) {
     let mut cluster = status.view.changes();
     loop {
-        let error = match tokio::time::timeout(WRITE_TIMEOUT, publish(client, &status)).await {
+        let error = match timeout(WRITE_TIMEOUT, publish(client, &status)).await {
             Ok(Ok(())) => {
                 tokio::select! {
                     () = status.changed() => {}
                     _ = cluster.changed() => {}
                 }
+                if status.holds.borrow().hold.is_some() {
+                    await_calm(&mut status).await;
+                }
                 continue;
             }
             Ok(Err(error)) => gpuprof_cluster::describe(&error),
-            Err(timeout) => timeout.to_string(),
+            Err(elapsed) => elapsed.to_string(),
         };
         tracing::warn!(error, "cannot publish the node's status");
-        tokio::time::sleep(RETRY_DELAY).await;
+        sleep(RETRY_DELAY).await;
     }
+}
+
+/// A hold's steps come in bursts while monitoring waits. A write for each would take the processor from them.
+async fn await_calm(status: &mut NodeStatus) {
+    let calm = async { while timeout(CALM, status.changed()).await.is_ok() {} };
+    timeout(LONGEST_DELAY, calm).await.ok();
 }
 
 async fn publish(client: &Client, source: &NodeStatus) -> kube::Result<()> {
