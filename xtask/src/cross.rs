@@ -88,10 +88,13 @@ pub fn require_rust_for(architecture: Architecture) -> Result<()> {
 
 /// Builds a package in the release profile against the old glibc, and returns the folder of its files.
 pub fn build_for_old_glibc(package: &str) -> Result<PathBuf> {
+    // Its linker also links the macros. In the usual folder, all that uses them would then be built again.
+    let folder = build::target()?.join("old-glibc");
     for_old_glibc(build::cargo_to("build"), Amd64)?
-        .args(["--locked", "--release", "-p", package])
+        .args(["--locked", "--release", "-p", package, "--target-dir"])
+        .arg(&folder)
         .show()?;
-    Ok(build::target()?.join(Amd64.rust_target()).join("release"))
+    Ok(folder.join(Amd64.rust_target()).join("release"))
 }
 
 /// Has a cargo subcommand build for that architecture and glibc 2.28.
