@@ -14,9 +14,10 @@ use serde_json::Value;
 use super::{Release, VERSION, readme};
 use crate::cross::build_for_old_glibc;
 
-/// Runs its arguments with the loader and libraries in `$0` in place of this machine's.
+/// Runs its arguments with the loader and libraries in `$0` in place of this machine's. That loader does not know
+/// Debian's folder, where the driver's libraries are.
 const ON_OLD_GLIBC: &str = r#"mount --bind "$0/ld-linux-x86-64.so.2" /lib64/ld-linux-x86-64.so.2 &&
-    LD_LIBRARY_PATH="$0:$LIBRARIES" exec "$@""#;
+    LD_LIBRARY_PATH="$0:$LIBRARIES:/usr/lib/x86_64-linux-gnu" exec "$@""#;
 
 /// The cluster cannot pull NVIDIA's images, so it needs these values' tools.
 const DEMO_VALUES: &str = "e2e/demo/values.yaml";
