@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::Shutdown;
+use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::sync::mpsc::{self, Sender};
@@ -93,24 +94,13 @@ pub fn run(workspace: Workspace, plan: Plan, arguments: Vec<OsString>) -> Result
         if let Ok(input) = inbox.recv_timeout(tick) {
             pod.receive(input);
         }
-        pod.observe();
-        while let Some(event) = pod.pending.pop_front() {
-            for effect in runner.step(event, started.elapsed()) {
-                match effect {
-                    Effect::Announce(stage) => pod.announce(stage)?,
-                    Effect::Check { prefix, gpus } => pod.check(prefix, &gpus),
-                    Effect::Start { order } => pod.start(order),
-                    Effect::EndLeftovers => pod.process.iter().for_each(|it| it.leftovers.end()),
-                    Effect::Lock { insist } => pod.take_lock(insist),
-                    Effect::Unlock => pod.unlock()?,
-                    Effect::Stop => pod.process.iter().for_each(|it| pod.tool.stop(it)),
-                    Effect::Kill => pod.process.iter().for_each(|it| it.signal(Signal::KILL)),
-                    Effect::Pack { outcome, image } => pod.pack(&outcome, image),
-                    Effect::Send(kind) => pod.send(kind),
-                    Effect::Exit => return Ok(()),
-                    Effect::Abort => bail!("terminated"),
-                }
-            }
+        // A request goes first, since monitoring may wait for it and a look can take milliseconds.
+        if pod.advance(&mut runner, started)?.is_break() {
+            return Ok(());
+        }
+        pod.observe(runner.is_urgent());
+        if pod.advance(&mut runner, started)?.is_break() {
+            return Ok(());
         }
     }
 }
@@ -137,6 +127,29 @@ fn copy(original: &Command, first_flag: Option<OsString>) -> Command {
 }
 
 impl Pod {
+    /// Feeds the pending events to the state machine. Breaks if the runner is to exit.
+    fn advance(&mut self, runner: &mut Runner, started: Instant) -> Result<ControlFlow<()>> {
+        while let Some(event) = self.pending.pop_front() {
+            for effect in runner.step(event, started.elapsed()) {
+                match effect {
+                    Effect::Announce(stage) => self.announce(stage)?,
+                    Effect::Check { prefix, gpus } => self.check(prefix, &gpus),
+                    Effect::Start { order } => self.start(order),
+                    Effect::EndLeftovers => self.process.iter().for_each(|it| it.leftovers.end()),
+                    Effect::Lock { insist } => self.take_lock(insist),
+                    Effect::Unlock => self.unlock()?,
+                    Effect::Stop => self.process.iter().for_each(|it| self.tool.stop(it)),
+                    Effect::Kill => self.process.iter().for_each(|it| it.signal(Signal::KILL)),
+                    Effect::Pack { outcome, image } => self.pack(&outcome, image),
+                    Effect::Send(kind) => self.send(kind),
+                    Effect::Exit => return Ok(ControlFlow::Break(())),
+                    Effect::Abort => bail!("terminated"),
+                }
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
     fn receive(&mut self, input: Input) {
         let event = match input {
             Input::Connected(number, stream) => {
@@ -165,9 +178,11 @@ impl Pod {
         self.pending.extend(event);
     }
 
-    fn observe(&mut self) {
+    /// While the lock is being taken back no waiter counts, and to list them would hold up ncu's own unlocking.
+    fn observe(&mut self, is_urgent: bool) {
         if let Some(process) = &self.process {
-            let has_waiter = (self.lock.as_mut()).is_some_and(|it| it.is_wanted().unwrap_or(false));
+            let lock = self.lock.as_mut().filter(|_| !is_urgent);
+            let has_waiter = lock.is_some_and(|it| it.is_wanted().unwrap_or(false));
             self.pending.push_back(Event::Tick(Look {
                 has_waiter,
                 ..process.look()
