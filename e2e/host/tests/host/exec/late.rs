@@ -60,12 +60,23 @@ fn in_every_release_monitoring_runs_before_between_and_after_the_launches_of_one
         assert_eq!(bench.host.driver.held()?, held, "{release}");
         bench.step(1)?;
         let log = bench.step(2)?;
-        assert!(log.contains("the launch count is reached"), "{log}");
         assert_eq!(log.matches("Connected to process").count(), 1, "{log}");
         assert_eq!(bench.exit_code(exec)?, Some(0), "{release}");
         bench.logged("==PROF== Profiling", 2)?;
         bench.logged("Report: /run/report.ncu-rep", 1)?;
     }
+    bench.assert_whole(&[Engine])
+}
+
+/// With a short idle limit, a slow launch could end the pause before ncu has reported it.
+#[test]
+fn the_launch_count_ends_a_pause_without_waiting_for_the_idle_limit() -> Result<()> {
+    let bench = Bench::new()?;
+    let _engine = bench.start(Engine, &[])?;
+    let exec = bench.loading(&format!("exec --idle 200 ncu {ONE_PASS} -s1 -c1 workload"))?;
+    let log = bench.step(1)?;
+    assert!(log.contains("the launch count is reached"), "{log}");
+    assert_eq!(bench.exit_code(exec)?, Some(0));
     bench.assert_whole(&[Engine])
 }
 
