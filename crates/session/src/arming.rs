@@ -346,7 +346,7 @@ fn set(owner: &mut Value, field: &str, value: Option<Value>) {
     }
 }
 
-fn append(list: &mut Value, added: impl IntoIterator<Item = Value>) {
+pub(crate) fn append(list: &mut Value, added: impl IntoIterator<Item = Value>) {
     *list = items(list).cloned().chain(added).collect();
 }
 

@@ -5,15 +5,13 @@
 
 use serde_json::{Value, json};
 
-use crate::arming::{items, name};
+use crate::arming::{append, items, name};
 
 pub const PREFIX: &str = "GPUPROF_SECRET_";
 
 /// Gives `init` the Secrets that `container` takes variables from. None of them can keep `init` from starting.
 pub fn mirror(container: &Value, init: &mut Value) {
-    let mut add = |list: &str, entry: Value| {
-        init[list] = items(&init[list]).cloned().chain([entry]).collect();
-    };
+    let mut add = |list: &str, entry: Value| append(&mut init[list], [entry]);
     for source in items(&container["envFrom"]) {
         if let Some(secret) = source["secretRef"].get("name") {
             let prefix = PREFIX.to_owned() + source["prefix"].as_str().unwrap_or_default();
