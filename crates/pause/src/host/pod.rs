@@ -7,6 +7,7 @@ use gpuprof_probe::Host;
 use gpuprof_session::container::Container;
 use procfs::process::{Process, StatFlags};
 
+use super::processes::pids;
 use crate::loan::PodProcess;
 
 const CONTAINER_ID_DIGITS: usize = 64;
@@ -30,9 +31,7 @@ pub(super) fn processes(machine: &Host, proc: &Path, uid: &str) -> Vec<PodProces
             name: stat.comm,
         })
     };
-    let entries = std::fs::read_dir(proc).into_iter().flatten();
-    let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    pids.filter_map(describe).collect()
+    pids(proc).filter_map(describe).collect()
 }
 
 /// The runtime's id in a process's cgroups. Without one, the cgroups themselves tell containers apart.

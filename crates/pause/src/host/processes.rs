@@ -1,12 +1,12 @@
 //! Ends a run's processes. Nothing else is ever signalled.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gpuprof_diagnosis::Owner;
 use gpuprof_probe::{Host, since_boot};
-use procfs::process::{Process, Stat};
+use procfs::process::{Process, Stat, StatFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
@@ -43,6 +43,11 @@ pub(super) struct RunProcesses {
     pub machine: Host,
     pub proc: PathBuf,
     pub name: String,
+}
+
+pub(super) fn pids(proc: &Path) -> impl Iterator<Item = u32> + use<> {
+    let entries = std::fs::read_dir(proc).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
 fn wait_for_exit(process: &OwnedFd, limit: Instant) {
@@ -93,18 +98,27 @@ impl RunProcesses {
     pub fn end(&self, all: bool) -> usize {
         let limit = Instant::now() + LIMIT;
         if all {
-            let entries = std::fs::read_dir(&self.proc).into_iter().flatten();
-            let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-            self.kill(pids, limit);
+            self.kill(pids(&self.proc), limit);
         }
         loop {
             let users = self.machine.gpu_processes();
             let left = self.kill(users.iter().map(|process| process.pid), limit);
             if left == 0 || Instant::now() >= limit {
+                self.await_dying(limit);
                 return left;
             }
             std::thread::sleep(Duration::from_millis(20));
         }
+    }
+
+    /// One that another has killed is no longer among the GPU's users, but keeps the counters until it is gone.
+    fn await_dying(&self, limit: Instant) {
+        let is_dying = |stat: &Stat| stat.flags & StatFlags::PF_EXITING.bits() != 0;
+        let all = pids(&self.proc).filter_map(|pid| self.stat(pid.cast_signed()));
+        let ours = all.filter(|it| is_dying(it) && self.has(it.pid.cast_unsigned()));
+        let handles =
+            ours.filter_map(|it| pidfd_open(Pid::from_raw(it.pid)?, PidfdFlags::empty()).ok());
+        handles.for_each(|handle| wait_for_exit(&handle, limit));
     }
 
     fn kill(&self, pids: impl Iterator<Item = u32>, limit: Instant) -> usize {
@@ -148,5 +162,38 @@ impl RunProcesses {
     fn stat(&self, pid: i32) -> Option<Stat> {
         let process = Process::new_with_root(self.proc.join(pid.to_string()));
         process.and_then(|process| process.stat()).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// As in a process that is closing its GPU, the first thread is gone and another is not.
+    const DIES_SLOWLY: &str = "#include <pthread.h>
+        #include <unistd.h>
+        void *linger(void *none) { sleep(1); return none; }
+        int main() { pthread_t other; pthread_create(&other, 0, linger, 0); pthread_exit(0); }";
+
+    #[test]
+    fn a_process_that_is_already_dying_is_waited_for() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("a.c"), DIES_SLOWLY).unwrap();
+        let mut cc = Command::new("cc");
+        let built = cc.args(["-pthread", "a.c"]).current_dir(&dir).status();
+        assert!(built.unwrap().success());
+        let run = RunProcesses {
+            machine: Host::live("/"),
+            proc: "/proc".into(),
+            name: own_run().unwrap(),
+        };
+        let mut child = Command::new(dir.path().join("a.out")).spawn().unwrap();
+        while run.stat(child.id().cast_signed()).unwrap().state != 'Z' {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(run.end(false), 0);
+        assert!(child.try_wait().unwrap().is_some_and(|it| it.success()));
     }
 }
