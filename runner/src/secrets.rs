@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use gpuprof_nsight::Secrets;
-use gpuprof_session::secrets::PREFIX;
+use gpuprof_session::secrets::{PREFIX, SecretVariables};
 use procfs::process::{MountInfo, Process};
 
 /// Kubernetes allows no larger Secret.
@@ -13,20 +13,38 @@ const MOST_BYTES: u64 = 1 << 20;
 
 /// In the pod's volume: the names of the variables that come from Secrets, a line each.
 const NAMES: &str = "secret-variables";
+/// The same for all the variables of the container's first start.
+const FIRST_NAMES: &str = "first-variables";
 
 /// Runs in the init container that [`gpuprof_session::secrets::mirror`] was applied to.
 pub fn note_variables(volume: &Path) -> io::Result<()> {
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let names = names.filter_map(|it| Some(it.strip_prefix(PREFIX)?.to_owned() + "\n"));
-    fs::write(volume.join(NAMES), String::from_iter(names))
+    fs::write(volume.join(NAMES), names_after(PREFIX))
 }
 
-/// Those variables, every file that is mounted as a Secret's are, and every other long value of a variable,
-/// since admission may have added it.
+fn names_after(prefix: &str) -> String {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    (names.filter_map(|it| Some(it.strip_prefix(prefix)?.to_owned() + "\n"))).collect()
+}
+
+/// The variables that the agent has named.
+pub fn add_variables(secrets: &mut Secrets, told: &SecretVariables) {
+    let variables = std::env::vars_os().filter(|(name, _)| told.contains(&name.to_string_lossy()));
+    variables.for_each(|(_, value)| secrets.add_file(&value.into_vec()));
+}
+
+/// The variables that were noted, every file that is mounted as a Secret's are, and every other long value of a
+/// variable, since a wrapper may have fetched it from a vault.
 pub fn gather(secrets: &mut Secrets, volume: &Path) {
     let names = fs::read_to_string(volume.join(NAMES)).unwrap_or_default();
+    let first = fs::read_to_string(volume.join(FIRST_NAMES)).unwrap_or_else(|_| {
+        let all = names_after("");
+        fs::write(volume.join(FIRST_NAMES), &all).ok();
+        all
+    });
     for (name, value) in std::env::vars_os() {
-        match names.lines().any(|it| name == it) {
+        let is_in = |list: &str| list.lines().any(|it| name == it);
+        // A container that restarts gets the keys that a Secret has gained, and no init container runs.
+        match is_in(&names) || !is_in(&first) {
             true => secrets.add_file(&value.into_vec()),
             false => secrets.add_unless_short(&value.into_vec()),
         }
@@ -100,6 +118,9 @@ mod tests {
             let folder = secret_volume(&MountInfo::from_line(&line).unwrap());
             folder.inspect(|it| add_files(&mut secrets, it));
         }
-        assert_eq!(secrets.texts(), ["by-sub-path", "whole-volume"]);
+        let mut expected = Secrets::default();
+        expected.add(b"by-sub-path");
+        expected.add(b"whole-volume");
+        assert!(secrets == expected);
     }
 }

@@ -133,7 +133,14 @@ impl Pod {
             for effect in runner.step(event, started.elapsed()) {
                 match effect {
                     Effect::Announce(stage) => self.announce(stage)?,
-                    Effect::Check { prefix, gpus } => self.check(prefix, &gpus),
+                    Effect::Check {
+                        prefix,
+                        gpus,
+                        secrets,
+                    } => {
+                        secrets::add_variables(&mut self.secrets, &secrets);
+                        self.check(prefix, &gpus);
+                    }
                     Effect::Start { order } => self.start(order),
                     Effect::EndLeftovers => self.process.iter().for_each(|it| it.leftovers.end()),
                     Effect::Lock { insist } => self.take_lock(insist),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::ops::Range;
 
 use aho_corasick::AhoCorasick;
 
@@ -11,7 +12,7 @@ const SHORTEST: usize = 6;
 /// The same for a part of a file, which also has words such as `password` or `default`.
 const SHORTEST_PART: usize = 12;
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Secrets(BTreeSet<Vec<u8>>);
 
 impl Secrets {
@@ -35,11 +36,6 @@ impl Secrets {
         (parts.filter(|it| it.len() >= SHORTEST_PART)).for_each(|it| self.add(it));
     }
 
-    pub fn texts(&self) -> Vec<String> {
-        let text = |value: &Vec<u8>| String::from_utf8_lossy(value).into_owned();
-        self.0.iter().map(text).collect()
-    }
-
     pub(crate) fn eraser(&self) -> io::Result<Eraser> {
         AhoCorasick::new(&self.0)
             .map(Eraser)
@@ -54,15 +50,24 @@ impl Eraser {
     pub fn erase(&self, bytes: &mut [u8]) -> bool {
         // All are found first, since they may overlap.
         let found = self.0.find_overlapping_iter(&*bytes);
-        let is_alone = |start, end| is_edge(bytes, start) && is_edge(bytes, end);
-        let found = found.filter(|it| it.len() >= SHORTEST || is_alone(it.start(), it.end()));
-        let found = Vec::from_iter(found);
-        found.iter().for_each(|it| bytes[it.range()].fill(BLANK));
+        let found = Vec::from_iter(found.filter_map(|it| to_blank(bytes, it.range())));
+        found.iter().for_each(|it| bytes[it.clone()].fill(BLANK));
         !found.is_empty()
     }
 }
 
-/// Whether `at` is anywhere but between two letters or two digits. To blank `prod` in `product` would give it away.
+/// A short secret takes its whole word or number along, since `****uct` would give `prod` away.
+fn to_blank(text: &[u8], found: Range<usize>) -> Option<Range<usize>> {
+    let is_edge = |at: &usize| is_edge(text, *at);
+    match found.len() {
+        // One letter of a word tells nothing.
+        1 => (is_edge(&found.start) && is_edge(&found.end)).then_some(found),
+        2..SHORTEST => Some((0..=found.start).rfind(is_edge)?..(found.end..).find(is_edge)?),
+        _ => Some(found),
+    }
+}
+
+/// Whether `at` is anywhere but between two letters or two digits.
 fn is_edge(text: &[u8], at: usize) -> bool {
     let pair = at.checked_sub(1).and_then(|before| text.get(before..=at));
     !pair.is_some_and(|it| {
@@ -91,13 +96,17 @@ mod tests {
     }
 
     #[test]
-    fn a_short_secret_is_erased_unless_it_is_part_of_a_longer_word_or_number() {
+    fn a_short_secret_is_erased_with_the_word_or_number_that_it_is_part_of() {
         let mut secrets = Secrets::default();
         secrets.add(b"prod");
         secrets.add(b" ");
         secrets.add_file(b"4711\n");
-        let mut name = *b"prod dot_product pin4711 147110 db=prod";
+        secrets.add(b"2");
+        let mut name = *b"prod dot_product pin4711 147110 layer2 128 mydbprod";
         assert!(secrets.eraser().unwrap().erase(&mut name));
-        assert_eq!(&name, b"**** dot_product pin**** 147110 db=****");
+        assert_eq!(
+            &name,
+            b"**** dot_******* pin**** ****** layer* 128 ********"
+        );
     }
 }

@@ -212,13 +212,21 @@ impl Member {
             (Connecting, Event::Done) => vec![Job::Listen.until(now + GREETING_TIMEOUT)],
             (Connecting, Event::Runner(runner)) => self.greeted(runner, now),
             (Checking, Event::Inspected(allocation)) => self.check(&allocation, now),
-            (Checking, Event::FoundProgram { prefix, image }) => {
+            (
+                Checking,
+                Event::FoundProgram {
+                    prefix,
+                    image,
+                    secrets,
+                },
+            ) => {
                 self.state = Preparing;
                 let gpus = self.devices.clone();
                 let prepare = Request::Prepare {
                     prefix,
                     image,
                     gpus,
+                    secrets,
                 };
                 vec![Job::Ask(prepare).until(now + PREPARE_TIMEOUT)]
             }

@@ -133,11 +133,19 @@ impl Runner {
                     prefix,
                     image,
                     gpus,
+                    secrets,
                 },
                 State::Waiting,
             ) => {
                 self.image = image;
-                (State::Checking, Effect::Check { prefix, gpus })
+                (
+                    State::Checking,
+                    Effect::Check {
+                        prefix,
+                        gpus,
+                        secrets,
+                    },
+                )
             }
             (Request::Begin { seconds }, State::Ready(Order::PauseLate)) => {
                 self.start(Order::PauseLate, self.recording(seconds))

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use gpuprof_diagnosis::{Code, Finding};
 
+use crate::secrets::SecretVariables;
 use crate::wire::{
     File, FileKind, Launches, Order, Outcome, Report, Request, Stage, Stopped, Window,
 };
@@ -36,6 +37,7 @@ pub enum Work {
     Check {
         window: Window,
         gpus: Vec<String>,
+        secrets: SecretVariables,
     },
     Start,
     /// It is done once nsys records no more and has let go of the counters.
@@ -183,9 +185,24 @@ impl Standby {
                 effects.push(Effect::Tell);
                 effects
             }
-            (Request::Prepare { image, gpus, .. }, State::Waiting) => {
+            (
+                Request::Prepare {
+                    image,
+                    gpus,
+                    secrets,
+                    ..
+                },
+                State::Waiting,
+            ) => {
                 self.image = image;
-                self.begin(State::Checking, Work::Check { window, gpus })
+                self.begin(
+                    State::Checking,
+                    Work::Check {
+                        window,
+                        gpus,
+                        secrets,
+                    },
+                )
             }
             (Request::Open { seconds, .. }, State::Ready { .. }) => {
                 let limit = now.saturating_add(Duration::from_secs(seconds));

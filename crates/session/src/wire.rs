@@ -11,6 +11,8 @@ use gpuprof_diagnosis::Finding;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::secrets::SecretVariables;
+
 /// Rises with a change that the other side could not ignore.
 pub const VERSION: u32 = 1;
 
@@ -210,6 +212,8 @@ pub enum Request {
         /// A UUID for each GPU that the pod was given: its own, or that of the pod's one MIG instance on it.
         #[serde(default)]
         gpus: Vec<String>,
+        #[serde(default)]
+        secrets: SecretVariables,
     },
     /// Start the profiler behind its lock. Its capture may last this long, from the first `Open`.
     Begin {
@@ -313,6 +317,7 @@ mod tests {
             prefix: vec!["a\nb".into()],
             image: None,
             gpus: Vec::new(),
+            secrets: Default::default(),
         };
         let line = encode(&request).unwrap();
         assert_eq!(line.iter().filter(|byte| **byte == b'\n').count(), 1);
@@ -329,6 +334,7 @@ mod tests {
             prefix: vec!["x".repeat(MAX_MESSAGE_BYTES)],
             image: None,
             gpus: Vec::new(),
+            secrets: Default::default(),
         };
         assert!(matches!(encode(&huge), Err(Error::Framing)));
     }

@@ -34,6 +34,7 @@ pub use gpuprof_simulator_model::{
 };
 pub use host::{Host, Process};
 pub use node::Node;
+pub use nsight::export_timeline;
 pub use registry::Registry;
 pub use tenant::Tenant;
 pub use wait::{side_by_side, wait_until};

@@ -123,3 +123,15 @@ impl Cluster {
         self.set_note(&note, "")
     }
 }
+
+/// The SQLite export of a report of this release's nsys, as text to search.
+pub fn export_timeline(report: &[u8], release: &str) -> Result<String> {
+    let dir = tempfile::tempdir()?;
+    std::fs::write(dir.path().join("a.nsys-rep"), report)?;
+    let nsys = gpuprof_tools::nsight_root(release)?.join("host/target-linux-x64/nsys");
+    let mut export = std::process::Command::new(nsys);
+    export.args(["export", "--type=sqlite", "a.nsys-rep"]);
+    export.current_dir(dir.path()).text()?;
+    let bytes = std::fs::read(dir.path().join("a.sqlite"))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuprof_diagnosis::{Finding, GpuProcess};
+use gpuprof_session::secrets::SecretVariables;
 use gpuprof_session::wire::{self, Report, Request, STANDBY_SOCKET, Stage, Status, Window};
 use tempfile::TempDir;
 
@@ -141,11 +142,16 @@ impl Gate {
 
     /// From `Waiting` to `Profiling`, or to `Refused`.
     pub fn record(&mut self) -> Result<Stage> {
+        self.record_without(SecretVariables::default())
+    }
+
+    pub fn record_without(&mut self, secrets: SecretVariables) -> Result<Stage> {
         let (prefix, gpus) = (Vec::new(), vec!["a".into(), "b".into()]);
         match self.ask(&Request::Prepare {
             prefix,
             image: None,
             gpus,
+            secrets,
         })? {
             Stage::Ready { .. } => self.ask(&Request::Open {
                 seconds: 3600,

@@ -2,6 +2,7 @@
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_session::member::protocol::{Event, Job};
+use gpuprof_session::secrets::SecretVariables;
 use gpuprof_session::wire::{Request, SOCKET};
 use k8s_openapi::api::core::v1::Pod;
 
@@ -37,7 +38,13 @@ impl Jobs {
             }
             Job::FindProgram => {
                 let (image, prefix) = pod.program(&self.inspected).await?;
-                return Ok(Event::FoundProgram { prefix, image });
+                let spec = serde_json::json!(self.inspected.spec);
+                let secrets = SecretVariables::of(&spec, &pod.grant.container);
+                return Ok(Event::FoundProgram {
+                    prefix,
+                    image,
+                    secrets,
+                });
             }
             Job::NoteClocks(gpus) => pod.node.clocks.note(&pod.uid, &gpus).await?,
             Job::InspectContainer => return manual::container(pod, &self.inspected).await,

@@ -78,7 +78,14 @@ impl Worker {
         thread::spawn(move || {
             for (number, work) in queue {
                 match work {
-                    Work::Check { window, gpus } => done(number, worker.check(&window, &gpus)),
+                    Work::Check {
+                        window,
+                        gpus,
+                        secrets,
+                    } => {
+                        secrets::add_variables(&mut worker.secrets, &secrets);
+                        done(number, worker.check(&window, &gpus));
+                    }
                     Work::Start => done(number, worker.record()),
                     Work::Stop => done(number, worker.stop().map(|()| Done::Stopped)),
                     Work::Pack { outcome, image } => done(number, worker.pack(&outcome, image)),

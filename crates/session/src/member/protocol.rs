@@ -9,6 +9,7 @@ use super::gpus::Allocation;
 use crate::claim::Answer;
 use crate::container::Container;
 use crate::outcome::StoredFiles;
+use crate::secrets::SecretVariables;
 use crate::wire::{File, Request, Status};
 
 #[derive(Clone, Debug)]
@@ -25,6 +26,7 @@ pub enum Event {
     FoundProgram {
         prefix: Vec<String>,
         image: Option<String>,
+        secrets: SecretVariables,
     },
     Container(Container),
     /// What remains of the loan that the previous agent made.

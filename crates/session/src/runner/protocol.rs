@@ -3,6 +3,7 @@
 use gpuprof_diagnosis::Finding;
 
 use crate::pace::Seen;
+use crate::secrets::SecretVariables;
 use crate::wire::{File, FileKind, Order, Outcome, Report, Request, Stage};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +78,7 @@ pub enum Effect {
     Check {
         prefix: Vec<String>,
         gpus: Vec<String>,
+        secrets: SecretVariables,
     },
     /// Start the profiler and the load.
     Start {

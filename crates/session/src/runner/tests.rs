@@ -29,6 +29,7 @@ fn prepare() -> Event {
         prefix: vec!["env".into()],
         image: Some("app:1".into()),
         gpus: vec!["GPU-1".into()],
+        secrets: Default::default(),
     })
 }
 
@@ -146,6 +147,7 @@ fn a_session_goes_through_each_stage_and_announces_it_once_it_is_reached() {
         Effect::Check {
             prefix: vec!["env".into()],
             gpus: vec!["GPU-1".into()],
+            secrets: Default::default(),
         },
         Effect::Announce(Stage::Ready {
             tool: "2025.3.1".into(),

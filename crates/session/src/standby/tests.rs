@@ -24,6 +24,7 @@ fn event(word: &str) -> Event {
             prefix: Vec::new(),
             image: None,
             gpus: Vec::new(),
+            secrets: Default::default(),
         }),
         "open" => open(300),
         "open-briefly" => open(4),

@@ -79,6 +79,7 @@ impl Session {
             prefix: Vec::new(),
             image: None,
             gpus: Vec::new(),
+            secrets: Default::default(),
         })?;
         session.until(|stage| matches!(stage, Stage::Ready { .. }).then_some(()))?;
         Ok(session)

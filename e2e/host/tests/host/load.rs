@@ -85,6 +85,7 @@ fn capture(release: &str, profiler: Value, script: &str, load: &str) -> Result<C
                 prefix: Vec::new(),
                 image: None,
                 gpus: Vec::new(),
+                secrets: Default::default(),
             },
             Stage::Ready {
                 order: Order::PauseLate,

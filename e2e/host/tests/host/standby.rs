@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpuprof_diagnosis::{Code, Finding, GpuProcess};
+use gpuprof_session::secrets::SecretVariables;
 use gpuprof_session::wire::{Request, Stage};
 use gpuprof_testbed::build::{self, Profile};
 use gpuprof_testbed::standby::{ArmedPod, Container};
@@ -155,6 +156,36 @@ fn a_program_under_nsys_2025_3_is_captured_and_outlives_all_else() -> Result<()>
 #[test]
 fn a_program_under_nsys_2026_1_is_captured_and_outlives_all_else() -> Result<()> {
     is_captured_again_and_again_and_outlives_all_else("2026.1")
+}
+
+#[test]
+fn a_short_secret_that_came_after_arming_or_with_a_restart_is_erased_from_a_range() -> Result<()> {
+    let (host, pod) = pod(Some("2026.1"))?;
+    let mut variables = [&ENDLESS[..], &["PLAIN=Ab3", "PIN=Jx7", "DB_PIN=qwv"]].concat();
+    let mut first = pod.start(&host, &variables, true, &["workload"])?;
+    first.await_line("running on")?;
+    pod.attach("first", 1, false)?;
+    first.signal(None, "TERM")?;
+    first.0.wait()?;
+
+    variables.push("GAINED=Zk9");
+    let script = r#"echo waiting; read line; RANGE="$PLAIN $PIN my$DB_PIN $GAINED" exec workload"#;
+    let mut second = pod.start(&host, &variables, true, &["sh", "-c", script])?;
+    second.await_line("waiting")?;
+    let (mut gate, _) = pod.attach("second", 3600, false)?;
+    gate.record_without(SecretVariables {
+        names: vec!["PIN".into()],
+        prefixes: vec!["DB_".into()],
+    })?;
+    drop(second.0.stdin.take());
+    second.await_line("running on")?;
+    second.await_launches(20)?;
+    let stage = gate.ask(&Request::Stop)?;
+    let files = gate.finish(stage)?.unwrap().1;
+    let report = files.iter().find(|it| it.starts_with(b"NVIDIA")).unwrap();
+    let export = gpuprof_testbed::export_timeline(report, "2026.1")?;
+    assert!(export.contains("Ab3 *** ***** ***") && !export.contains("Ab3 Jx7"));
+    Ok(())
 }
 
 #[test]

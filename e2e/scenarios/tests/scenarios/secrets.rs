@@ -1,8 +1,6 @@
 //! What the real Nsight Systems would give away: the pod's Secrets, and a port.
 
-use std::process::Command;
-
-use gpuprof_testbed::{Run, wait_until};
+use gpuprof_testbed::wait_until;
 use serde_json::json;
 
 use crate::bed::Bed;
@@ -17,12 +15,14 @@ fn a_timeline_holds_no_secret_and_its_daemon_is_out_of_reach() {
         "create secret generic token --from-literal=HF_TOKEN=hf_{CANARY} --from-literal=PIN=Jx7"
     ));
     // The script's variable is one that neither the pod's spec nor nsys's own environment has.
-    let script =
-        r#"nc -ll -p 8000 -e true & KEY=$(cat /token/HF_TOKEN) RANGE="pin $PIN 600" workload"#;
+    let script = r#"nc -ll -p 8000 -e true & KEY=$(cat /token/HF_TOKEN) RANGE="pin $PIN my$DB 600" workload"#;
+    bed.kubectl("create secret generic db --from-literal=name=qwv");
+    let by_key =
+        json!({"name": "DB", "valueFrom": {"secretKeyRef": {"name": "db", "key": "name"}}});
     let session = bed
         .draft("secret")
         .spec("nsys", json!({}))
-        .env("RUN_SECONDS", "600")
+        .container("env", json!([{"name": "RUN_SECONDS", "value": "600"}, by_key]))
         .container("command", json!(["sh", "-c", script]))
         .container("envFrom", json!([{"secretRef": {"name": "token"}}]))
         .container(
@@ -59,20 +59,14 @@ fn a_timeline_holds_no_secret_and_its_daemon_is_out_of_reach() {
     session.patch(&json!({"cancel": true})).unwrap();
     let status = session.finished();
     assert_eq!(status["summary"]["launches"], 1, "{status}");
-    let dir = tempfile::tempdir().unwrap();
-    let report = dir.path().join("report.nsys-rep");
-    std::fs::write(&report, session.file("report.nsys-rep")).unwrap();
-    let nsys = gpuprof_tools::nsight_root("2025.3").unwrap();
-    let mut export = Command::new(nsys.join("host/target-linux-x64/nsys"));
-    let export = export.args(["export", "--type=sqlite"]).arg(&report);
-    export.current_dir(dir.path()).text().unwrap();
+    let report = session.file("report.nsys-rep");
+    let export = gpuprof_testbed::export_timeline(&report, "2025.3").unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let export = text(&std::fs::read(report.with_extension("sqlite")).unwrap());
     assert!(export.contains("HF_TOKEN=\"*"), "the variable was recorded");
-    assert!(export.contains("pin *** 600") && !export.contains("pin Jx7"));
+    assert!(export.contains("pin *** ***** 600") && !export.contains("pin Jx7"));
     for (name, text) in [
         ("export", export),
-        ("report", text(&std::fs::read(report).unwrap())),
+        ("report", text(&report)),
         ("summary", text(&session.file("summary.json"))),
         ("log", session.log()),
         ("status", status.to_string()),

@@ -229,6 +229,7 @@ pub fn event(word: &str) -> Event {
         "program" => Event::FoundProgram {
             prefix: Vec::new(),
             image: None,
+            secrets: Default::default(),
         },
         "looking" => Event::Answer(Answer::Looking),
         "queued" => Event::Answer(Answer::Queued(Code::HOURLY_BUDGET_SPENT.into())),
