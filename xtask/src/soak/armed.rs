@@ -124,8 +124,8 @@ impl<'a> Capture<'a> {
 /// The id of each node's container, once its program has taken the runner's place.
 fn running(cluster: &Cluster) -> Result<Vec<Value>> {
     let mut containers = Vec::new();
-    for mut pod in cluster.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods"))? {
-        let mut container = pod["status"]["containerStatuses"][0].take();
+    for pod in cluster.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods"))? {
+        let container = &pod["status"]["containerStatuses"][0];
         ensure!(
             container["state"]["running"].is_object(),
             "one has {container}"
@@ -135,7 +135,7 @@ fn running(cluster: &Cluster) -> Result<Vec<Value>> {
             .kubectl(&["logs", "-n", NAMESPACE, "-c", "main", name])
             .text()?;
         ensure!(log.contains("running on"), "{name} has printed {log:?}");
-        containers.push(container["containerID"].take());
+        containers.push(container["containerID"].clone());
     }
     ensure!(
         containers.len() == Cluster::NODES.len(),
