@@ -85,7 +85,7 @@ impl Machine {
         }
         self.deferral = None;
         self.hold = Some(Hold {
-            is_adopted: true,
+            may_be_undone: true,
             ..Hold::open(record, now)
         });
     }
@@ -254,7 +254,7 @@ impl Machine {
                 .collect();
             (hold.stage, hold.due) = (HoldStage::Restoring { since: now, left }, now);
             // Under an adopted hold, it may be the collector that has the counters.
-            if !hold.is_adopted {
+            if !hold.may_be_undone {
                 hold.unchecked = hold.record.runs.iter().cloned().collect();
             }
         }

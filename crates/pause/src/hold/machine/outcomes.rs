@@ -130,7 +130,8 @@ impl Machine {
                     "Pausing used up all the time that a hold may last.",
                 ));
             }
-            hold.stage = HoldStage::Open;
+            // The way is clear, so no restore has begun.
+            (hold.stage, hold.may_be_undone) = (HoldStage::Open, false);
         }
         self.queue.pop_front();
         self.parked.remove(&claim.run);

@@ -21,7 +21,7 @@ pub struct Hold {
     /// Its parked runs that have yet to show that their counters are free. The restore waits for them.
     pub unchecked: Vec<String>,
     /// Whether an earlier process made it, and so may have begun its restore.
-    pub is_adopted: bool,
+    pub may_be_undone: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Hold {
             failed: Vec::new(),
             restart: None,
             unchecked: Vec::new(),
-            is_adopted: false,
+            may_be_undone: false,
         }
     }
 

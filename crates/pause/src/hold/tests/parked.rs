@@ -124,3 +124,18 @@ fn a_restart_at_any_step_of_the_return_spares_a_parked_run() {
         assert!(world.is_whole() && !world.has_ended("a"), "{steps}");
     }
 }
+
+#[test]
+fn an_adopted_hold_that_has_admitted_a_run_checks_its_parked_runs() {
+    let mut world = World::profiling();
+    world.restart("boot");
+    world.driver.machine.resume("a", vec!["gpu0".into()]);
+    world.claim("b", "gpu1", 30);
+    world.wait(1);
+    world.park("a", false);
+    world.park("b", true);
+    world.wait(9);
+    assert!(!world.is_whole());
+    world.wait(1);
+    assert!(world.is_whole() && world.has_ended("a") && !world.has_ended("b"));
+}
