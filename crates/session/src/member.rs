@@ -387,10 +387,14 @@ fn rank(stage: &Stage) -> (u8, u32, u8, u64) {
         Stage::Ready {
             order: Order::Again,
             ..
-        } => (2, 0, 2, 0),
+        } => (2, 0, 3, 0),
         Stage::Ready { .. } => (1, 0, 0, 0),
         Stage::Profiling { turn, launches } => (2, turn, 0, launches.done),
-        Stage::Locked { turn, wanted, .. } => (2, turn, 1, wanted.into()),
+        Stage::Locked {
+            turn,
+            wanted,
+            launches,
+        } => (2, turn, 1 + u8::from(wanted), launches.done),
         Stage::Ended { .. } => (3, 0, 0, 0),
         Stage::Packed { .. } => (4, 0, 0, 0),
         Stage::Refused { .. } => (5, 0, 0, 0),

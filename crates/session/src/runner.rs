@@ -71,9 +71,12 @@ impl Runner {
     /// An event that does not fit the state is ignored, so the agent may repeat any request.
     pub fn step(&mut self, event: Event, now: Duration) -> Vec<Effect> {
         match (event, &mut self.state) {
-            (Event::AgentConnected, _) => {
+            (Event::AgentConnected, state) => {
                 self.agent_away_since = None;
-                vec![Effect::Announce(self.stage())]
+                match state {
+                    State::Profiling(recording) => vec![recording.announce(now)],
+                    _ => vec![Effect::Announce(self.stage())],
+                }
             }
             (Event::AgentDisconnected, _) => {
                 self.agent_away_since.get_or_insert(now);

@@ -132,6 +132,12 @@ impl Recording {
         }
     }
 
+    /// The agent takes no stage twice, so each notes the count that it tells.
+    pub fn announce(&mut self, now: Duration) -> Effect {
+        self.told = self.told.map(|_| (self.pace.launches(), now));
+        Effect::Announce(self.stage())
+    }
+
     pub fn step(
         &mut self,
         event: Event,
@@ -158,8 +164,7 @@ impl Recording {
             }
             Event::Locked if self.lock == Lock::Open => {
                 (self.lock, self.turn_deadline) = (Lock::Ours { wanted: false }, None);
-                self.told = self.told.map(|_| (self.pace.launches(), now));
-                effects.push(Effect::Announce(self.stage()));
+                effects.push(self.announce(now));
             }
             Event::Stranded => self.stop(Some(Stopped::Stranded), now + grace),
             Event::Terminated => {
@@ -244,8 +249,10 @@ impl Recording {
                 self.lock = Lock::Ours { wanted: true };
                 return vec![Effect::Announce(self.stage())];
             }
+            // The agent now expects only the next turn, which brings the count along.
+            (Lock::Ours { wanted: true }, _) => return Vec::new(),
             // ncu's word of a launch can come after the lock is ours again, and is still passed on.
-            (Lock::Ours { .. }, _) => {}
+            (Lock::Ours { wanted: false }, _) => {}
             (lock, Verdict::Stalled) if !is_ending && (lock == Lock::Open || replays) => {
                 let seconds = self.pace.stall_limit().as_secs();
                 self.stop(Some(Stopped::Stalled { seconds }), now + grace);
@@ -257,8 +264,7 @@ impl Recording {
             && told < launches
             && now >= at + PROGRESS_INTERVAL
         {
-            self.told = Some((launches, now));
-            effects.push(Effect::Announce(self.stage()));
+            effects.push(self.announce(now));
         }
         let insist = self.is_closing();
         if insist || self.lock == Lock::Open && verdict == Verdict::TakeLock {

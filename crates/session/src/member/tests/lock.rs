@@ -234,3 +234,11 @@ fn a_trace_of_a_load_claims_nothing_and_its_time_counts_from_the_load() {
     );
     assert!(member.has_captured());
 }
+
+#[test]
+fn a_count_may_rise_behind_the_lock() {
+    let mut member = at("locked 1 7");
+    play(&mut member, "locked 1 8 +36 -> park, Listen 70s");
+    assert_eq!(member.status.progress.unwrap().launches, 8);
+    play(&mut member, "wanted 1 8 +40 -> park, claim 20s, Listen 70s");
+}

@@ -258,3 +258,11 @@ fn a_timeline_waits_for_its_load_and_is_then_never_idle_or_stalled() {
         1504 tick 0 ->; 1504 exits -> ended None",
     );
 }
+
+#[test]
+fn no_stage_is_announced_twice() {
+    follows("CAPTURING; 1000 tick 1 ->; 1000 agent-returns -> profiling 1 at 1; 1002 tick 1 ->");
+    follows(
+        "CAPTURING; 1030 tick 0 -> try; 1030 locked -> locked 1; 1030 waiter 0 -> wanted 1; 1032 waiter 1 ->",
+    );
+}
