@@ -133,9 +133,13 @@ fn follow(helper: &Stat, rule: &mut Rule, is_due: bool, say: &mut impl FnMut(&st
     sample
 }
 
+/// One at a time, and within a second: on a busy machine, ncu can crash when its last processes end together.
 fn signal_all(processes: &[Stat], signal: Signal) {
-    for pid in processes.iter().filter_map(|it| Pid::from_raw(it.pid)) {
-        // It may have ended a moment ago.
+    let gap = Duration::from_secs(1).div_f64(processes.len().max(10) as f64);
+    // Each may have ended meanwhile.
+    let left = (processes.iter()).filter(|it| family::is_our_descendant(it.pid));
+    for pid in left.filter_map(|it| Pid::from_raw(it.pid)) {
         kill_process(pid, signal).ok();
+        thread::sleep(gap);
     }
 }
