@@ -37,7 +37,8 @@ impl Bench {
         self.sh(STEPS[number - 1])?;
         let log = self.logged("collects again", number)?;
         ensure!(self.host.driver.is_collecting(Engine)?, "{log}");
-        self.sh("pgrep -x workload").map(|_| log)
+        ensure!(self.sh("pgrep -x workload").is_ok(), "it has ended: {log}");
+        Ok(log)
     }
 
     fn exit_code(&self, mut exec: Child) -> Result<Option<i32>> {
@@ -160,8 +161,8 @@ fn an_ncu_that_gets_past_the_lock_runs_again_if_its_input_can_be_read_again() ->
 fn the_longest_pause_counts_no_loading_and_ends_only_a_program_that_needs_more() -> Result<()> {
     let bench = Bench::new()?;
     let _engine = bench.start(Engine, &[])?;
-    // That leaves 20 s to capture, in which a busy machine must finish the first two launches.
-    let exec = bench.loading("LOAD_SECONDS=21 exec --max-pause 30 NCU")?;
+    // That leaves 30 s to capture, in which a busy machine must finish the first two launches.
+    let exec = bench.loading("LOAD_SECONDS=31 exec --max-pause 40 --idle 600 NCU")?;
     assert!(bench.step(1)?.contains("--max-pause is used up"));
     bench.sh(STEPS[1])?;
     bench.logged("Raise --max-pause", 1)?;
