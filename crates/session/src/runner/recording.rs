@@ -160,7 +160,7 @@ impl Recording {
                     self.done_at = Some(now + CATCH_UP);
                 }
                 self.open(Duration::from_secs(seconds), tells_progress, now);
-                effects.extend([Effect::Unlock, Effect::Announce(self.stage())]);
+                effects.extend([Effect::Unlock, self.announce(now)]);
             }
             Event::Locked if self.lock == Lock::Open => {
                 (self.lock, self.turn_deadline) = (Lock::Ours { wanted: false }, None);
@@ -247,7 +247,7 @@ impl Recording {
                 if look.has_waiter && (!is_ending || self.owes_a_turn()) =>
             {
                 self.lock = Lock::Ours { wanted: true };
-                return vec![Effect::Announce(self.stage())];
+                return vec![self.announce(now)];
             }
             // The agent now expects only the next turn, which brings the count along.
             (Lock::Ours { wanted: true }, _) => return Vec::new(),
