@@ -70,6 +70,11 @@ pub trait Backend {
         Permit::Given
     }
     fn withdraw_request(&mut self) {}
+    /// Tells a later agent whether the hold's restore has yet to begin. It need not survive a reboot.
+    fn set_untouched(&mut self, _record: &Record, _is_untouched: bool) {}
+    fn is_untouched(&self, _record: &Record) -> bool {
+        false
+    }
     /// Whether these GPUs' counters are held, and not by a process that is known to be another's.
     async fn may_hold_counters(&mut self, _run: &str, _gpus: &[String]) -> bool {
         false

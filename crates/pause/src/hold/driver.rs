@@ -107,6 +107,7 @@ impl Driver {
             }
             (Step::Record, Some(record)) => {
                 let written = backend.write(record).await;
+                backend.set_untouched(record, self.machine.is_untouched());
                 self.machine.recorded(written, now(backend));
             }
             (Step::Apply { index }, Some(record)) => {
@@ -184,7 +185,8 @@ impl Driver {
             }
             let times = |index| (index, record.started_at.into());
             self.times = (0..record.pauses.len()).map(times).collect();
-            self.machine.adopt(record, &backend.now());
+            let is_untouched = backend.is_untouched(&record);
+            self.machine.adopt(record, is_untouched, &backend.now());
         }
     }
 
@@ -247,6 +249,7 @@ impl Driver {
     }
 
     async fn restore(&mut self, record: &Record, index: usize, backend: &mut impl Backend) {
+        backend.set_untouched(record, false);
         if let Some(times) = self.times.get_mut(&index) {
             times.undone.get_or_insert_with(|| backend.now().wall);
         }

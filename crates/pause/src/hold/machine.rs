@@ -75,7 +75,7 @@ impl Machine {
     }
 
     /// Takes over a recorded hold. Its runs count as running until they leave or the deadline passes.
-    pub(super) fn adopt(&mut self, mut record: Record, at: &Moment) {
+    pub(super) fn adopt(&mut self, mut record: Record, is_untouched: bool, at: &Moment) {
         let now = at.since_boot;
         if record.boot_id == at.boot_id {
             self.running
@@ -85,7 +85,8 @@ impl Machine {
         }
         self.deferral = None;
         self.hold = Some(Hold {
-            may_be_undone: true,
+            // Past the deadline, the last resorts act.
+            may_be_undone: !is_untouched || now >= record.deadline_since_boot,
             ..Hold::open(record, now)
         });
     }
@@ -253,7 +254,7 @@ impl Machine {
                 .map(|index| (index, String::new()))
                 .collect();
             (hold.stage, hold.due) = (HoldStage::Restoring { since: now, left }, now);
-            // Under an adopted hold, it may be the collector that has the counters.
+            // Otherwise it may be the collector that has the counters.
             if !hold.may_be_undone {
                 hold.unchecked = hold.record.runs.iter().cloned().collect();
             }

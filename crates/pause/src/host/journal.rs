@@ -36,7 +36,25 @@ impl Journal {
 
     /// Needs no free space.
     pub fn remove(&self, name: &str) -> io::Result<()> {
+        files::remove(&self.untouched(name))?;
         files::remove(&self.path(name))
+    }
+
+    /// An empty file says that a hold's restore has yet to begin. So the restore waits for no disk, and
+    /// needs no free space.
+    pub fn set_untouched(&self, name: &str, is_untouched: bool) -> io::Result<()> {
+        match is_untouched {
+            true => fs::write(self.untouched(name), ""),
+            false => files::remove(&self.untouched(name)),
+        }
+    }
+
+    pub fn is_untouched(&self, name: &str) -> bool {
+        self.untouched(name).exists()
+    }
+
+    fn untouched(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.untouched"))
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

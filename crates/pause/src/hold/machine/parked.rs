@@ -9,6 +9,7 @@ use gpuprof_session::claim::{Answer, END_ALLOWANCE};
 
 use super::Machine;
 use super::outcomes::EXIT_POLL;
+use super::state::{Hold, HoldStage};
 
 impl Machine {
     /// Notes that a run needs no counters for now. Its processes are left alone, and it may claim again.
@@ -23,6 +24,12 @@ impl Machine {
         let runs = self.record().into_iter().flat_map(|record| &record.runs);
         let with_gpus = |run: &String| Some((run.clone(), self.parked.get(run)?.clone()));
         runs.filter_map(with_gpus).collect()
+    }
+
+    /// Whether no collector can be back yet, so that held counters speak against a parked run.
+    pub(in crate::hold) fn is_untouched(&self) -> bool {
+        let is_restoring = |hold: &Hold| matches!(hold.stage, HoldStage::Restoring { .. });
+        (self.hold.as_ref()).is_some_and(|hold| !hold.may_be_undone && !is_restoring(hold))
     }
 
     /// Reports a `Step::CheckParked`.

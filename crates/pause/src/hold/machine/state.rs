@@ -20,7 +20,7 @@ pub struct Hold {
     pub restart: Option<Restart>,
     /// Its parked runs that have yet to show that their counters are free. The restore waits for them.
     pub unchecked: Vec<String>,
-    /// Whether an earlier process made it, and so may have begun its restore.
+    /// Whether an earlier process may have begun its restore.
     pub may_be_undone: bool,
 }
 

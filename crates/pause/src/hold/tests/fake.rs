@@ -30,6 +30,7 @@ pub struct Node {
     pub made: BTreeSet<String>,
     pub ever_made: Vec<String>,
     pub journal: Option<Record>,
+    pub is_untouched: bool,
     /// Runs whose processes may hold the counters.
     pub profilers: BTreeSet<String>,
     /// The holders that the GPU driver names.
@@ -41,6 +42,8 @@ pub struct Node {
     /// A pause that no hold owns keeps every collector away.
     pub has_leftover: bool,
     pub switched_off: bool,
+    /// Whether a pause still stands cannot be checked.
+    pub hides_interruptions: bool,
     /// The collectors are not seen to collect.
     pub impaired: bool,
     /// A pod keeps the counters after its loan.
@@ -162,7 +165,7 @@ impl Backend for Node {
 
     async fn interruption(&mut self, record: &Record, index: usize) -> Option<Finding> {
         let has_ended = self.switched_off || !self.made.contains(&name(&record.pauses[index]));
-        has_ended.then(|| Code::PAUSE_INTERRUPTED.into())
+        (has_ended && !self.hides_interruptions).then(|| Code::PAUSE_INTERRUPTED.into())
     }
 
     async fn end_processes(&mut self, run: &str, all: bool) {
@@ -221,8 +224,17 @@ impl Backend for Node {
         self.has_request = false;
     }
 
+    fn set_untouched(&mut self, _: &Record, is_untouched: bool) {
+        self.is_untouched = is_untouched;
+    }
+
+    fn is_untouched(&self, _: &Record) -> bool {
+        self.is_untouched
+    }
+
     async fn may_hold_counters(&mut self, run: &str, _: &[String]) -> bool {
-        self.profilers.contains(run)
+        // The GPU driver names no holder, so a collector that is back looks the same.
+        self.profilers.contains(run) || self.made.is_empty()
     }
 
     async fn named_holders(&mut self) -> Vec<String> {

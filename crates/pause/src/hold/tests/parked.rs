@@ -117,6 +117,7 @@ fn a_restart_at_any_step_of_the_return_spares_a_parked_run() {
         world.park("a", true);
         (0..steps).for_each(|_| _ = world.step());
         world.restart("boot");
+        world.node.hides_interruptions = true;
         // The new agent hears from the runner only after a moment.
         world.wait(2);
         world.park("a", true);
@@ -126,8 +127,23 @@ fn a_restart_at_any_step_of_the_return_spares_a_parked_run() {
 }
 
 #[test]
-fn an_adopted_hold_that_has_admitted_a_run_checks_its_parked_runs() {
+fn an_adopted_hold_whose_restore_has_not_begun_checks_its_parked_runs() {
     let mut world = World::profiling();
+    for _ in 0..2 {
+        world.restart("boot");
+        world.wait(1);
+    }
+    world.park("a", false);
+    world.wait(9);
+    assert!(!world.is_whole());
+    world.wait(1);
+    assert!(world.is_whole() && world.has_ended("a"));
+}
+
+#[test]
+fn any_adopted_hold_that_has_admitted_a_run_checks_its_parked_runs() {
+    let mut world = World::profiling();
+    world.node.is_untouched = false;
     world.restart("boot");
     world.driver.machine.resume("a", vec!["gpu0".into()]);
     world.claim("b", "gpu1", 30);
