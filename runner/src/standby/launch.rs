@@ -30,6 +30,8 @@ const INJECTIONS: [&str; 2] = ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launched {
     pub session: String,
+    /// The PID of nsys's daemon.
+    pub daemon: i32,
     /// What the program gets on top of its own environment.
     pub variables: BTreeMap<String, String>,
 }
@@ -159,6 +161,7 @@ fn try_launch(folder: &Folder) -> Result<Launched> {
     variables.extend(ours.map(|(name, value)| (name.into(), value)));
     Ok(Launched {
         session: resident.name,
+        daemon,
         variables,
     })
 }

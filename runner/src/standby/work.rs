@@ -16,6 +16,7 @@ use gpuprof_session::plan::Plan;
 use gpuprof_session::profiler::Profiler;
 use gpuprof_session::standby::{Done, Work, off_standby, short_of_memory};
 use gpuprof_session::wire::{FileKind, Outcome, Report, Window};
+use procfs::process::Process;
 
 use super::family;
 use super::folder::Folder;
@@ -35,7 +36,8 @@ const UVM_TOOLS: &str = "/dev/nvidia-uvm-tools";
 pub struct Worker {
     folder: Folder,
     options: NsysOptions,
-    resident: Result<Resident, Finding>,
+    /// With its daemon.
+    resident: Result<(Resident, Process), Finding>,
     /// Known once nsys has passed its rehearsal.
     release: Option<Release>,
     /// Made ahead, so that the members start together.
@@ -57,11 +59,15 @@ impl Worker {
     ) -> Sender<(u64, Work)> {
         let resident = verdict.and_then(|launched| {
             let nsys = Nsys::find(Some(&folder.tool())).map_err(cause)?;
-            Ok(Resident {
+            let resident = Resident {
                 nsys,
                 tmp: folder.tmp(),
                 name: launched.session,
-            })
+            };
+            Ok((
+                resident,
+                Process::new(launched.daemon).map_err(|_| no_daemon())?,
+            ))
         });
         let mut worker = Self {
             folder,
@@ -96,8 +102,14 @@ impl Worker {
         sender
     }
 
+    /// While a dead daemon waits to be reaped, nsys takes it for alive, and its commands fail or hang.
+    fn resident(&self) -> Result<Resident, Finding> {
+        let (resident, daemon) = self.resident.as_ref().map_err(Finding::clone)?;
+        (daemon.is_alive().then(|| resident.clone())).ok_or_else(no_daemon)
+    }
+
     fn check(&mut self, window: &Window, gpus: &[String]) -> Result<Done, Finding> {
-        let (resident, files) = (self.resident.clone()?, self.folder.capture());
+        let (resident, files) = (self.resident()?, self.folder.capture());
         match resident.state().map_err(cause)? {
             ResidentState::OnStandby => {}
             ResidentState::Gone => return Err(off_standby("nsys lists its session no more")),
@@ -169,12 +181,12 @@ impl Worker {
     }
 
     fn stop(&mut self) -> Result<(), Finding> {
-        let resident = self.resident.clone()?;
+        let resident = self.resident()?;
         let told = self.tell(&mut resident.stop(), |output| {
             output.contains(Resident::COLLECTED)
         });
-        self.writer = told.map_err(|cause| match resident.state() {
-            Ok(ResidentState::Gone) => off_standby(cause.evidence),
+        self.writer = told.map_err(|cause| match self.resident().map(|it| it.state()) {
+            Ok(Ok(ResidentState::Gone)) => off_standby(cause.evidence),
             _ => cause,
         })?;
         Ok(())
@@ -204,6 +216,9 @@ impl Worker {
                     None => sleep(POLL),
                 }
             };
+            if !status.success() {
+                self.resident()?;
+            }
             // A command waits only 3 s for a busy nsys. One that stays busy is killed, which ends this.
             if status.success() || !output.contains("timed out") {
                 self.log.push_str(&output);
@@ -255,7 +270,7 @@ impl Worker {
     fn clear(&mut self) {
         let finish = || {
             self.await_report();
-            let state = self.resident.as_ref().ok().and_then(|it| it.state().ok());
+            let state = self.resident().ok().and_then(|it| it.state().ok());
             if state == Some(ResidentState::Recording) {
                 if self.stop().is_err() {
                     family::kill_profiler();
@@ -289,6 +304,10 @@ fn sparing_memory<T>(work: impl FnOnce() -> T) -> Result<T, Finding> {
         .ok()
         .flatten()
         .map_or(Ok(result), |room| Err(short_of_memory(room)))
+}
+
+fn no_daemon() -> Finding {
+    off_standby("nsys's daemon has ended")
 }
 
 fn cause(error: Error) -> Finding {

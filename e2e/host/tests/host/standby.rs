@@ -111,8 +111,9 @@ fn is_captured_again_and_again_and_outlives_all_else(release: &str) -> Result<()
     assert!(server.signal(Some("--start-agent"), "KILL")?);
     server.await_launches(200)?;
     let stage = gate.ask(&Request::Stop)?;
-    assert_eq!(gate.finish(stage)?.unwrap_err().code, Code::NOT_ARMED);
-    assert_eq!(refusal(&pod, "fifth")?.code, Code::NOT_ARMED);
+    for cause in [gate.finish(stage)?.unwrap_err(), refusal(&pod, "fifth")?] {
+        assert_eq!(cause.code, Code::NOT_ARMED, "{cause:?}");
+    }
     await_no_capture(&pod)?;
     let abandoned = disk(&pod)?;
     server.await_launches(200)?;
