@@ -100,6 +100,10 @@ pub struct CopyFlags {
     /// Run one rank of a job with several pods as a job of its own
     #[arg(long)]
     alone: bool,
+    /// Let the copy use its original's buckets, databases and queues
+    #[arg(long)]
+    #[serde(rename = "remoteData")]
+    remote_data: bool,
 }
 
 #[derive(Args)]

@@ -4,11 +4,14 @@ use std::ffi::OsString;
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_session::plan::Plan;
+use gpuprof_session::remote::{self, Guard};
 use gpuprof_session::rendezvous;
 
 use crate::tool::{Checked, Tool};
 use crate::workspace::Workspace;
-use crate::{gpu, program};
+use crate::{gpu, mounted, program};
+
+const MOST_PLACES: usize = 10;
 
 pub fn check(
     tool: &mut dyn Tool,
@@ -18,6 +21,7 @@ pub fn check(
     gpus: &[String],
 ) -> Result<Checked, Finding> {
     check_alone(plan, |name| std::env::var(name).ok())?;
+    plan.remote_guard.iter().try_for_each(check_remote)?;
     let command = program::without_static_init(command);
     let name = command.first().ok_or(Code::COMMAND_REQUIRED)?;
     let command = &program::with_arguments(command, &plan.append_args)?;
@@ -45,6 +49,32 @@ fn check_alone(plan: &Plan, variable: impl Fn(&str) -> Option<String>) -> Result
         .with_fix(format!(
             "Add --alone (copyOf.alone). If {name} comes from a Secret or the image, also add -e {name}=127.0.0.1 (env in copyOf.overrides)."
         )))
+}
+
+/// The cause names only variables and files, since any part of a value may be a Secret's.
+fn check_remote(guard: &Guard) -> Result<(), Finding> {
+    let variables =
+        std::env::vars_os().filter(|(name, _)| !guard.chosen.iter().any(|it| name == &**it));
+    let variables = variables.map(|(name, value)| {
+        let name = name.to_string_lossy();
+        (name.to_string(), format!("{name}={}", value.display()))
+    });
+    let files = mounted::files().into_iter().map(|file| {
+        let (path, text) = (file.path.display(), String::from_utf8_lossy(&file.bytes));
+        // A Secret's key, such as `db-password`, names its file.
+        let key = file.path.file_name().unwrap_or_default().display();
+        (path.to_string(), format!("{key} = \n{text}"))
+    });
+    let leading = variables
+        .chain(files)
+        .filter(|(_, text)| !remote::leads(text).is_empty());
+    match Vec::from_iter(leading.map(|(place, _)| place).take(MOST_PLACES)) {
+        places if places.is_empty() => Ok(()),
+        places => Err(remote::refusal(format!(
+            "the container has {}",
+            places.join(", ")
+        ))),
+    }
 }
 
 #[cfg(test)]

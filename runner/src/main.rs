@@ -9,6 +9,7 @@ mod input;
 mod load;
 mod log;
 mod memory;
+mod mounted;
 mod mounts;
 mod output;
 mod pack;

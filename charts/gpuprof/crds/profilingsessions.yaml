@@ -205,6 +205,12 @@ spec:
                     description: "Merged into the copy's pod template, after gpuprof's own changes. Containers, env, volumes and the like merge by name, other lists are replaced, and null or `$patch: delete` removes. One that cannot be carried out fails the session."
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  remoteData:
+                    description: >-
+                      Lets the copy use its original's buckets, databases and queues. Without it, a
+                      copy that has an address or credentials for one is refused.
+                    nullable: true
+                    type: boolean
                   scratch:
                     description: >-
                       Volumes, or absolute paths in them, where the copy gets an empty folder of its

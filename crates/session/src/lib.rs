@@ -15,6 +15,7 @@ pub mod outcome;
 pub mod pace;
 pub mod plan;
 pub mod profiler;
+pub mod remote;
 pub mod rendezvous;
 pub mod runner;
 pub mod secrets;

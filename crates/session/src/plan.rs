@@ -6,6 +6,7 @@ use gpuprof_crds::options::Capture;
 use serde::{Deserialize, Serialize};
 
 use crate::profiler::Profiler;
+use crate::remote::Guard;
 
 /// What the runner is to collect. The operator passes it as an argument.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Plan {
     /// For a copy: variables that must not name another host, and whose values only the runner sees.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub own_addresses: Vec<String>,
+    /// For a copy that may not use its original's remote data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_guard: Option<Guard>,
 }
 
 /// A command that drives the profiled program.

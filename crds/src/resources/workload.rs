@@ -12,6 +12,7 @@ pub(crate) fn any_object(_: &mut SchemaGenerator) -> Schema {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct CopyOf {
     /// Pod, Deployment, StatefulSet or Job.
     pub kind: WorkloadKind,
@@ -33,6 +34,9 @@ pub struct CopyOf {
     /// Runs one rank of a job with several pods as a job of its own, by rewriting its rendezvous variables and its launcher's flags. Without it, such a rank is refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alone: Option<bool>,
+    /// Lets the copy use its original's buckets, databases and queues. Without it, a copy that has an address or credentials for one is refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote_data: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

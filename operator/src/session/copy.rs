@@ -11,6 +11,7 @@ mod overrides;
 mod queue;
 pub mod ranks;
 mod registry;
+pub mod remote;
 pub mod source;
 #[cfg(test)]
 mod tests;
@@ -131,6 +132,7 @@ fn make(
     ranks::separate(&mut draft, of, original, &container, gpus)?;
     queue::check(of, original, &live, &container)?;
     registry::check(&draft.template["spec"], &live["spec"])?;
+    remote::check(of, &draft.template["spec"], &live["spec"])?;
     let read_only = volumes::protect(&mut draft, of, &live)?;
     let readable = draft.template["metadata"].clone();
     labels::choose(&mut draft, of, original, &live)?;

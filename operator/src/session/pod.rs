@@ -24,6 +24,7 @@ use serde_json::{Value, json};
 use super::copy::guards::{CHECK_CONTAINER, CHECK_FOLDER, mounts_to_check};
 use super::copy::labels::{UNMANAGED, is_gated};
 use super::copy::ranks::unseen_addresses;
+use super::copy::remote;
 use super::json::{
     PROBES_AND_HOOKS, fields, invalid, items, list, name, object, session_annotations, take, text,
 };
@@ -90,6 +91,7 @@ fn plan(spec: &ProfilingSessionSpec, container: &Value) -> Plan {
         load: spec.load.as_ref().map(|it| load::plan(it, container)),
         append_args: spec.append_args.clone(),
         own_addresses: (spec.copy_of.as_ref()).map_or(Vec::new(), |_| unseen_addresses(container)),
+        remote_guard: (spec.copy_of.as_ref()).and_then(|of| remote::guard(of, name(container))),
     }
 }
 

@@ -86,8 +86,8 @@ fn a_copys_container_is_changed_by_name() {
 #[test]
 fn a_copys_own_flags_are_fields_of_copy_of() {
     assert_eq!(
-        spec("job/j --scratch /out --scratch cache --writable logs --alone")["copyOf"],
-        json!({"kind": "Job", "name": "j", "scratch": ["/out", "cache"], "writable": ["logs"], "alone": true})
+        spec("job/j --scratch /out --scratch cache --writable logs --alone --remote-data")["copyOf"],
+        json!({"kind": "Job", "name": "j", "scratch": ["/out", "cache"], "writable": ["logs"], "alone": true, "remoteData": true})
     );
     assert!(flags("--image i --alone").is_err());
 }

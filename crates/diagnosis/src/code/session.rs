@@ -62,6 +62,11 @@ codes! {
          halfway.",
         "Give the copy another queue or another command, with -e or after -- (the container's env, \
          command or args in copyOf.overrides).";
+    REMOTE_DATA = "RemoteData",
+        "The copy would have its original's address or credentials for a bucket, database or \
+         queue, so it could overwrite data there or take real work.",
+        "If the program only reads there, or may write, add --remote-data (copyOf.remoteData). \
+         Otherwise point it elsewhere, with -e, after -- or with --overrides (copyOf.overrides).";
     COPY_NOT_ISOLATED = "CopyNotIsolated",
         "The copy cannot be both bound by its original's network policies and kept apart from its \
          original.",

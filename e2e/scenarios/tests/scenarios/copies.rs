@@ -116,6 +116,61 @@ fn a_copy_keeps_its_policy_and_touches_neither_data_nor_traffic_nor_budget() {
     a_dry_run_shows_each_override_carried_out_or_refused_however_it_is_sent(&bed);
 }
 
+#[test]
+fn a_copy_is_refused_for_remote_data_that_only_its_container_sees() {
+    let bed = Bed::new();
+    let (command, url) = (
+        "echo started; exec workload",
+        "postgres://me:canary@db/main",
+    );
+    let container = json!({
+        "name": "main", "image": images::WORKLOAD, "command": ["sh", "-c", command],
+        "envFrom": [{"secretRef": {"name": "worker"}}],
+        "volumeMounts": [{"name": "config", "mountPath": "/config"}, {"name": "config", "mountPath": "/one.yaml", "subPath": "run.yaml"}],
+    });
+    let pod = json!({"restartPolicy": "Never", "containers": [container], "volumes": [{"name": "config", "configMap": {"name": "worker"}}]});
+    for (version, kind, field, content) in [
+        (
+            "v1",
+            "Secret",
+            "stringData",
+            json!({"TARGET": url, "JOBS": "redis://jobs", "HF_TOKEN": "hf_x"}),
+        ),
+        (
+            "v1",
+            "ConfigMap",
+            "data",
+            json!({"run.yaml": "out: s3://team/run", "model.yaml": "layers: 2"}),
+        ),
+        (
+            "batch/v1",
+            "Job",
+            "spec",
+            json!({"suspend": true, "template": {"spec": pod}}),
+        ),
+    ] {
+        bed.apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": "worker"}, field: content}));
+    }
+    let (code, output) = bed.gpuprof("run job/worker -e JOBS=redis://test");
+    let has = |words: &&str| output.contains(words);
+    let named = [
+        "RemoteData",
+        "TARGET",
+        "/config/run.yaml",
+        "/one.yaml",
+        "--remote-data",
+    ];
+    let unnamed = ["canary", "JOBS", "HF_TOKEN", "model.yaml", "started\n"];
+    assert!(
+        code == 1 && named.iter().all(has) && !unnamed.iter().any(has),
+        "{output}"
+    );
+
+    let allowed = json!({"kind": "Job", "name": "worker", "remoteData": true});
+    let draft = bed.draft("allowed").copy_of("Job", "worker");
+    draft.spec("copyOf", allowed).start().succeeds();
+}
+
 fn a_dry_run_shows_each_override_carried_out_or_refused_however_it_is_sent(bed: &Bed) {
     let mut count = 0;
     let mut send = |verb: &[&str], container: Value| {

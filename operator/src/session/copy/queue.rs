@@ -1,4 +1,4 @@
-//! Refuses a copy that would plainly take work from its original's queue. Most such programs cannot be recognised.
+//! Refuses a copy that would plainly take work from its original's queue.
 
 use gpuprof_crds::CopyOf;
 use gpuprof_diagnosis::{Code, Finding};

@@ -1,6 +1,7 @@
 mod labels;
 mod overrides;
 mod ranks;
+mod remote;
 mod volumes;
 
 use gpuprof_crds::Program;
