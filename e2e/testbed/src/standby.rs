@@ -114,10 +114,14 @@ impl ArmedPod {
         })
     }
 
-    /// One whole capture.
-    pub fn capture(&self, session: &str) -> Result<Captured> {
-        let (mut gate, _) = self.attach(session, 1, false)?;
-        let stage = gate.record()?;
+    /// One whole capture. Its window ends by the program's launches, since a busy machine can stall it for seconds.
+    pub fn capture(&self, session: &str, program: &Container) -> Result<Captured> {
+        let (mut gate, _) = self.attach(session, 3600, false)?;
+        let mut stage = gate.record()?;
+        if matches!(stage, Stage::Profiling { .. }) {
+            program.await_launches(500)?;
+            stage = gate.ask(&Request::Stop)?;
+        }
         gate.finish(stage)
     }
 }

@@ -34,9 +34,9 @@ fn serve(host: &Host, pod: &ArmedPod) -> Result<Container> {
     Ok(server)
 }
 
-fn refusal(pod: &ArmedPod, session: &str) -> Result<Finding> {
+fn refusal(pod: &ArmedPod, session: &str, server: &Container) -> Result<Finding> {
     Ok(pod
-        .capture(session)?
+        .capture(session, server)?
         .map(|(launches, _)| launches)
         .unwrap_err())
 }
@@ -85,7 +85,7 @@ fn is_captured_again_and_again_and_outlives_all_else(release: &str) -> Result<()
         "{listeners}"
     );
 
-    let (launches, files) = pod.capture("first")?.unwrap();
+    let (launches, files) = pod.capture("first", &server)?.unwrap();
     assert!(launches > 0 && files.len() == 3);
     // LZ4 leaves text that it has not met before as it is, so a secret shows even in a block.
     for secret in SECRETS.map(|it| &it.as_bytes()[3..11]) {
@@ -103,7 +103,7 @@ fn is_captured_again_and_again_and_outlives_all_else(release: &str) -> Result<()
         assert!(server.signal(Some(victim), "KILL")?, "{victim}");
         server.await_launches(20)?;
     }
-    assert!(pod.capture("third")?.unwrap().0 > 0);
+    assert!(pod.capture("third", &server)?.unwrap().0 > 0);
     await_disk(&pod, &idle)?;
 
     let (mut gate, _) = pod.attach("fourth", 3600, false)?;
@@ -111,7 +111,10 @@ fn is_captured_again_and_again_and_outlives_all_else(release: &str) -> Result<()
     assert!(server.signal(Some("--start-agent"), "KILL")?);
     server.await_launches(200)?;
     let stage = gate.ask(&Request::Stop)?;
-    for cause in [gate.finish(stage)?.unwrap_err(), refusal(&pod, "fifth")?] {
+    for cause in [
+        gate.finish(stage)?.unwrap_err(),
+        refusal(&pod, "fifth", &server)?,
+    ] {
         assert_eq!(cause.code, Code::NOT_ARMED, "{cause:?}");
     }
     await_no_capture(&pod)?;
@@ -261,7 +264,7 @@ fn the_program_runs_with_no_nsys_or_an_unfit_one_and_a_capture_says_why() -> Res
         .join("target-linux-x64/nsys");
     let check = |why: &str| {
         let server = serve(&host, &pod)?;
-        let cause = refusal(&pod, "any")?;
+        let cause = refusal(&pod, "any", &server)?;
         assert!(
             cause.code == Code::TOOL_NOT_FOUND && cause.evidence.contains(why),
             "{cause:?}"
@@ -318,9 +321,12 @@ fn gpu_metrics_have_the_counters_only_for_the_window_and_standby_puts_off_no_tes
     let stage = gate.record()?;
     assert_eq!(gate.finish(stage)?.unwrap_err().code, Code::COUNTERS_BUSY);
     exporter.stop()?;
-    pod.capture("after")?.unwrap();
+    pod.capture("after", &server)?.unwrap();
 
     host.command("rm").arg("/dev/nvidia-uvm-tools").text()?;
-    assert_eq!(refusal(&pod, "last")?.code, Code::GPU_DEVICES_MISSING);
+    assert_eq!(
+        refusal(&pod, "last", &server)?.code,
+        Code::GPU_DEVICES_MISSING
+    );
     server.await_launches(20)
 }
