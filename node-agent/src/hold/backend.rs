@@ -193,7 +193,6 @@ impl Backend for NodeBackend {
         self.policy.withdraw();
     }
 
-    /// The run could reserve these counters a moment ago, so a test of them disturbs nobody else.
     fn set_untouched(&mut self, record: &Record, is_untouched: bool) {
         if let Err(error) = self.host.journal.set_untouched(&record.id, is_untouched) {
             tracing::warn!(hold = record.id, %error, "cannot note whether the restore has begun");
@@ -204,6 +203,7 @@ impl Backend for NodeBackend {
         self.host.journal.is_untouched(&record.id)
     }
 
+    /// The run could reserve these counters a moment ago, so a test of them disturbs nobody else.
     async fn may_hold_counters(&mut self, run: &str, gpus: &[String]) -> bool {
         let tested = self.clocks.probe.test_counters(gpus).await;
         let is_anothers = |holder: &HolderQuery| {
