@@ -17,9 +17,6 @@ pub struct SecretVariables {
     pub names: Vec<String>,
     /// Of each `envFrom` that is not mirrored. Its keys are unknown, so any name that fits may be one.
     pub prefixes: Vec<String>,
-    /// Those that `env` sets from no Secret, which wins over `envFrom`.
-    #[serde(default)]
-    pub plain: Vec<String>,
 }
 
 impl SecretVariables {
@@ -30,43 +27,18 @@ impl SecretVariables {
             let mut mirrored = items(&spec["initContainers"]).flat_map(sources);
             mirrored.any(|it| it.0.strip_prefix(PREFIX) == Some(prefix) && it.1 == *secret)
         };
-        let named = |is_secret: bool| {
-            let fits = |it: &&Value| it["valueFrom"]["secretKeyRef"].is_object() == is_secret;
-            items(&own["env"])
-                .filter(fits)
-                .map(|it| name(it).into())
-                .collect()
-        };
+        let named = items(&own["env"]).filter(|it| it["valueFrom"]["secretKeyRef"].is_object());
         let unknown = sources(own).filter(|it| !is_mirrored(it));
         Self {
-            names: named(true),
-            plain: named(false),
+            names: named.map(|it| name(it).into()).collect(),
             prefixes: unknown.map(|(prefix, _)| prefix.into()).collect(),
         }
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        let is_in = |list: &[String]| list.iter().any(|it| it == name);
-        let fits =
-            |prefix: &String| name.starts_with(prefix) && (!prefix.is_empty() || !is_usual(name));
-        is_in(&self.names) || !is_in(&self.plain) && self.prefixes.iter().any(fits)
+        self.names.iter().any(|it| it == name)
+            || self.prefixes.iter().any(|it| name.starts_with(it))
     }
-}
-
-/// Whether the kubelet or a CUDA image sets it. As a Secret, `NVIDIA_VISIBLE_DEVICES=all` would erase `allreduce`.
-fn is_usual(name: &str) -> bool {
-    let starts = [
-        "NV_", "NVARCH", "NVIDIA_", "CUDA_", "NCCL_", "PYTHON", "PIP_", "LC_",
-    ];
-    let ends = ["_VERSION", "_PORT", "_PROTO"];
-    let is_key = ["KEY", "TOKEN", "PASS", "SECRET"]
-        .iter()
-        .any(|it| name.contains(it));
-    !is_key
-        && (starts.iter().any(|it| name.starts_with(it))
-            || ends.iter().any(|it| name.ends_with(it))
-            || name.contains("_SERVICE_PORT_")
-            || ["HOME", "HOSTNAME", "LANG", "PWD", "SHLVL", "TERM"].contains(&name))
 }
 
 /// Gives `init` the Secrets that `container` has in its `envFrom`. None of them can keep `init` from starting.
@@ -130,19 +102,5 @@ mod tests {
             names.map(|it| told.contains(it)),
             [true, true, false, false]
         );
-    }
-
-    #[test]
-    fn an_added_secret_with_no_prefix_leaves_out_what_the_spec_the_kubelet_or_a_cuda_image_sets() {
-        let main = json!({"name": "main", "envFrom": [{"secretRef": {"name": "a"}}], "env": [{"name": "MODE", "value": "fwd"}]});
-        let told = SecretVariables::of(&json!({"containers": [main]}), "main");
-        assert!(told.contains("PIN") && told.contains("NVIDIA_API_KEY"));
-        for name in [
-            "MODE",
-            "NVIDIA_VISIBLE_DEVICES",
-            "KUBERNETES_PORT_443_TCP_PROTO",
-        ] {
-            assert!(!told.contains(name), "{name}");
-        }
     }
 }

@@ -180,7 +180,6 @@ fn a_short_secret_that_came_after_arming_or_with_a_restart_is_erased_from_a_rang
     gate.record_without(SecretVariables {
         names: vec!["PIN".into()],
         prefixes: vec!["DB_".into()],
-        plain: Vec::new(),
     })?;
     drop(second.0.stdin.take());
     second.await_line("running on")?;
