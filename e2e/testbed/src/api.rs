@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Cluster, Node};
+use crate::{Cluster, Node, wait_until};
 
 pub const GPUPROF: &str = "/apis/gpuprof.dev/v1alpha1";
 
@@ -22,6 +22,14 @@ impl Cluster {
     /// A PATCH is a merge patch.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
         Ok(serde_json::from_str(&self.send(method, path, body)?)?)
+    }
+
+    /// Returns once it has its default service account, without which a pod is refused.
+    pub fn create_namespace(&self, name: &str) -> Result<()> {
+        let object = json!({"metadata": {"name": name}});
+        self.call("POST", "/api/v1/namespaces", &object)?;
+        let account = format!("/api/v1/namespaces/{name}/serviceaccounts/default");
+        wait_until("it has its account", 120, || self.read(&account)).map(drop)
     }
 
     /// The output of a pod's container `main`.

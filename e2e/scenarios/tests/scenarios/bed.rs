@@ -54,8 +54,7 @@ impl Bed {
             std::process::id(),
             COUNT.fetch_add(1, Ordering::Relaxed)
         );
-        let object = json!({"metadata": {"name": namespace}});
-        cluster.call("POST", "/api/v1/namespaces", &object).unwrap();
+        cluster.create_namespace(&namespace).unwrap();
         let ledger_start = cluster.node("node1").driver.ledger().unwrap().len();
         Self {
             cluster,

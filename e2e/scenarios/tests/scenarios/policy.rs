@@ -98,15 +98,13 @@ fn a_session_waits_for_its_nodes_budget_and_turn() {
 fn sessions_get_the_one_free_gpu_in_turn_and_wait_under_a_quota() {
     let bed = Bed::new();
     let other = format!("{}-b", bed.namespace);
-    bed.kubectl(&format!("create namespace {other}"));
+    bed.cluster.create_namespace(&other).unwrap();
     let removal = format!("delete namespace {other} --wait=false");
     bed.afterwards(move |bed| bed.try_kubectl(&removal).map(drop));
     bed.kubectl("create quota one --hard=requests.nvidia.com/gpu=1");
     bed.wait_for("quota/one", "is counted", 60, |it| {
         it["status"]["used"].is_object()
     });
-    let account = format!("/api/v1/namespaces/{other}/serviceaccounts/default");
-    wait_until("it has its account", 60, || bed.cluster.read(&account)).unwrap();
 
     let namespace_of = |name: &str| {
         if name.starts_with('a') {

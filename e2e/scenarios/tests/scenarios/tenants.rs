@@ -15,7 +15,7 @@ fn words(line: &str) -> Vec<&str> {
 fn one_tenant_cannot_read_cancel_or_learn_of_anothers_session() {
     let bed = Bed::new();
     let (ours, theirs) = (&bed.namespace, format!("other-{}", std::process::id()));
-    bed.kubectl(&format!("create namespace {theirs}"));
+    bed.cluster.create_namespace(&theirs).unwrap();
     let removal = format!("delete namespace {theirs} --wait=false");
     bed.afterwards(move |bed| bed.try_kubectl(&removal).map(drop));
     let other = bed.cluster.tenant(&theirs).unwrap();
