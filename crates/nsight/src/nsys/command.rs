@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use gpuprof_crds::options::{Capture, CaptureStart, CudaGraphs, InvalidOptions, NsysOptions};
 
 use crate::error::excerpt;
-use crate::invoke::{check_program, path_flag, run};
+use crate::invoke::{check_program, or_status, path_flag, run};
 use crate::search::children;
 use crate::{Error, Nsys, Release, Secrets};
 
@@ -141,15 +141,11 @@ impl Nsys {
         let log = tmp.join("rehearsal.log");
         let mut record = || {
             let file = std::fs::File::create(&log)?;
-            command
-                .stdin(Stdio::null())
-                .stdout(file.try_clone()?)
-                .stderr(file)
-                .status()?;
-            std::fs::read(&log)
+            command.stdin(Stdio::null()).stdout(file.try_clone()?);
+            let status = command.stderr(file).status()?;
+            std::fs::read(&log).map(|it| or_status(String::from_utf8_lossy(&it).into(), status))
         };
         let output = record().map_err(Error::unusable(self.path()))?;
-        let output = String::from_utf8_lossy(&output);
         if let Some((reason, _)) = output.split_once("usage: nsys") {
             return Err(Error::Refused {
                 tool: "nsys".into(),
