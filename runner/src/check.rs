@@ -4,14 +4,12 @@ use std::ffi::OsString;
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_session::plan::Plan;
-use gpuprof_session::remote::{self, Guard};
+use gpuprof_session::remote::Guard;
 use gpuprof_session::rendezvous;
 
 use crate::tool::{Checked, Tool};
 use crate::workspace::Workspace;
 use crate::{gpu, mounted, program};
-
-const MOST_PLACES: usize = 10;
 
 pub fn check(
     tool: &mut dyn Tool,
@@ -51,30 +49,15 @@ fn check_alone(plan: &Plan, variable: impl Fn(&str) -> Option<String>) -> Result
         )))
 }
 
-/// The cause names only variables and files, since any part of a value may be a Secret's.
-fn check_remote(guard: &Guard) -> Result<(), Finding> {
+pub fn check_remote(guard: &Guard) -> Result<(), Finding> {
+    let variables = std::env::vars_os();
     let variables =
-        std::env::vars_os().filter(|(name, _)| !guard.chosen.iter().any(|it| name == &**it));
-    let variables = variables.map(|(name, value)| {
-        let name = name.to_string_lossy();
-        (name.to_string(), format!("{name}={}", value.display()))
-    });
+        variables.map(|(name, value)| (name.display().to_string(), value.display().to_string()));
     let files = mounted::files().into_iter().map(|file| {
-        let (path, text) = (file.path.display(), String::from_utf8_lossy(&file.bytes));
-        // A Secret's key, such as `db-password`, names its file.
-        let key = file.path.file_name().unwrap_or_default().display();
-        (path.to_string(), format!("{key} = \n{text}"))
+        let text = String::from_utf8_lossy(&file.bytes).into();
+        (file.path.display().to_string(), text)
     });
-    let leading = variables
-        .chain(files)
-        .filter(|(_, text)| !remote::leads(text).is_empty());
-    match Vec::from_iter(leading.map(|(place, _)| place).take(MOST_PLACES)) {
-        places if places.is_empty() => Ok(()),
-        places => Err(remote::refusal(format!(
-            "the container has {}",
-            places.join(", ")
-        ))),
-    }
+    guard.check(variables, files)
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use gpuprof_session::wire::{NO_SHELL_EXIT_CODE, OWN_TOOL_EXIT_CODE, SHELL};
+use gpuprof_session::wire::{NO_SHELL_EXIT_CODE, OWN_TOOL_EXIT_CODE, REMOTE_DATA_EXIT_CODE, SHELL};
 
 use crate::workspace::Workspace;
 
@@ -67,6 +67,8 @@ enum Command {
     CheckShell,
     /// Fail if anything that is mounted in these volumes can be written.
     CheckReadOnly { volumes: PathBuf },
+    /// Fail if this container's variables or files lead to remote data.
+    CheckRemote { guard: String },
     /// Write down who this container runs as.
     NoteUser,
     /// Become that user, keeping one capability, and run a command.
@@ -121,6 +123,11 @@ fn run(cli: Cli) -> Result<()> {
         Command::CheckShell if Path::new(SHELL).exists() => Ok(()),
         Command::CheckShell => std::process::exit(NO_SHELL_EXIT_CODE.into()),
         Command::CheckReadOnly { volumes } => mounts::check_read_only(&volumes),
+        Command::CheckRemote { guard } => check::check_remote(&serde_json::from_str(&guard)?)
+            .or_else(|cause| {
+                println!("{}", cause.evidence);
+                std::process::exit(REMOTE_DATA_EXIT_CODE.into())
+            }),
         Command::NoteUser => user::note(&workspace),
         Command::BecomeUser {
             capability,

@@ -6,24 +6,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::rendezvous::{host, is_local};
 
-/// Each is a URL's scheme, or a word in the name of a setting.
+/// Each is a word in the name of a setting.
 const STORES: &str = "s3 gcs hdfs lakefs minio bucket sftp database db postgres postgresql mysql mariadb mssql \
     mongo mongodb cassandra clickhouse snowflake bigquery dynamodb elasticsearch opensearch neo4j milvus qdrant \
     weaviate pinecone redis valkey memcached queue broker amqp rabbitmq kafka nats pulsar mqtt sqs kinesis pubsub \
     servicebus";
-/// In a name, these could mean something else.
-const SCHEMES: &str =
-    "s3a gs az abfs abfss wasb wasbs oss cos r2 oci swift ftp smb nfs oracle bolt rediss amqps";
+/// A URL of any other scheme is taken for a store's, known or not.
+const PLAIN_SCHEMES: &str = "http https ws wss tcp udp dns file sqlite unix ipc inproc env hf ngc git ssh docker \
+    kubernetes spiffe ray";
 /// The last word of a setting that leads to a store.
 const PLACES: &str = "url urls uri dsn host hosts hostname addr address endpoint endpoints server servers brokers \
-    string name queue topic subscription";
+    name queue topic subscription";
 /// The last word of one that opens it.
-const KEYS: &str = "password pass key token secret credentials";
-/// Cloud identities, and settings whose names follow no rule. A tracker's run id would continue the original's run.
-const SETTINGS: &str = "aws_access_key_id aws_secret_access_key aws_role_arn aws_shared_credentials_file \
-    aws_container_credentials_full_uri google_application_credentials azure_client_id azure_storage_key \
-    azure_storage_account azure_storage_connection_string azure_storage_sas_token pghost pgpassword \
-    pg_host pg_password bootstrap_servers temporal_address wandb_run_id mlflow_run_id hub_model_id";
+const KEYS: &str = "pass key token secret";
+/// The ends of the names of any store's credentials, of cloud identities, and of settings that follow no rule. A
+/// tracker's run id would continue the original's run, and a vault may hand out any credentials.
+const SETTINGS: &str = "password passwd credentials connection_string access_key access_key_id aws_role_arn \
+    aws_shared_credentials_file aws_container_credentials_full_uri azure_client_id azure_storage_key \
+    azure_storage_account azure_storage_sas_token pghost pgpassword pg_host bootstrap_servers temporal_address \
+    wandb_run_id mlflow_run_id hub_model_id vault_addr vault_config";
+const MOST_PLACES: usize = 10;
 
 /// A word or a setting that leads to remote data.
 #[derive(Debug, PartialEq)]
@@ -36,8 +38,36 @@ pub struct Lead {
 /// For the runner, which alone sees what `envFrom`, the image, admission and mounted files give a copy.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Guard {
+    pub container: String,
     /// The variables that the overrides set, which are the user's choice.
     pub chosen: Vec<String>,
+}
+
+impl Guard {
+    /// `variables` are a container's names and values, and `files` its paths and texts. The cause has only the names
+    /// and paths, since any part of a value may be a Secret's.
+    pub fn check(
+        &self,
+        variables: impl Iterator<Item = (String, String)>,
+        files: impl Iterator<Item = (String, String)>,
+    ) -> Result<(), Finding> {
+        let variables = variables.filter(|(name, value)| {
+            !self.chosen.contains(name) && !leads(&format!("{name}={value}")).is_empty()
+        });
+        let files = files.filter(|(path, text)| {
+            // A Secret's key, such as `db-password`, names its file.
+            let key = path.rsplit('/').next().unwrap_or_default();
+            !leads(&format!("{key} = \n{text}")).is_empty()
+        });
+        let places = variables.chain(files).map(|(place, _)| place);
+        match Vec::from_iter(places.take(MOST_PLACES)).join(", ") {
+            places if places.is_empty() => Ok(()),
+            places => Err(refusal(format!(
+                "container {} has {places}",
+                self.container
+            ))),
+        }
+    }
 }
 
 /// `text` is a command line, a `NAME=value`, or a configuration file.
@@ -59,9 +89,7 @@ pub fn leads(text: &str) -> Vec<Lead> {
         };
         let label = match word(index).split_once("://") {
             Some((_, place)) if !is_remote(place) => return None,
-            Some((start, _)) if names_store(scheme(start)) || has(SCHEMES, scheme(start)) => {
-                format!("{}://", scheme(start))
-            }
+            Some((start, _)) if is_stores_scheme(scheme(start)) => format!("{}://", scheme(start)),
             // With a slash it is a label, such as Kueue's queue-name.
             _ if !name.contains('/') && leads_out(name, value) => name.into(),
             _ => return None,
@@ -83,6 +111,11 @@ fn scheme(start: &str) -> &str {
     scheme.split('+').next().unwrap_or_default()
 }
 
+fn is_stores_scheme(scheme: &str) -> bool {
+    let is_word = !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric());
+    is_word && !has(PLAIN_SCHEMES, &scheme.to_lowercase())
+}
+
 fn has(list: &str, word: &str) -> bool {
     list.split(' ').any(|it| it == word)
 }
@@ -98,7 +131,10 @@ fn leads_out(name: &str, value: &str) -> bool {
     let is_known = |it: &str| name == it || name.ends_with(&format!("_{it}"));
     // The kubelet gives every pod these for each Service in its namespace.
     let is_link = name.ends_with("_service_host") || name.ends_with("_tcp_addr");
-    let is_place = names_store(&name) || last == "bucket" || is_stores(PLACES) && !is_link;
+    // Many images say where their own program came from.
+    let is_origin = name.ends_with("_download_url");
+    let is_place =
+        names_store(&name) || last == "bucket" || is_stores(PLACES) && !is_link && !is_origin;
     let is_set = !value.is_empty()
         && !value.starts_with("--")
         && !has("true false none null", &value.to_lowercase());
@@ -135,6 +171,9 @@ mod tests {
                 "GOOGLE_APPLICATION_CREDENTIALS=/keys/it",
                 "GOOGLE_APPLICATION_CREDENTIALS",
             ),
+            ("SINK=newstore://cluster/table", "newstore://"),
+            ("NEWSTORE_PASSWORD=1234", "NEWSTORE_PASSWORD"),
+            ("sink:\n  accessKey: x", "accessKey"),
             ("DB_PASSWORD=1234", "DB_PASSWORD"),
             ("DB_PASSWORD=/x@", "DB_PASSWORD"),
             (r#"{"bucketName":"team"}"#, "bucketName"),
@@ -151,6 +190,23 @@ mod tests {
     }
 
     #[test]
+    fn a_guard_names_variables_and_files_but_no_value_and_nothing_that_was_chosen() {
+        let guard = Guard {
+            container: "side".into(),
+            chosen: vec!["MINE".into()],
+        };
+        let check = |variables: &[(&str, &str)], files: &[(&str, &str)]| {
+            let owned = |(place, text): &(&str, &str)| (place.to_string(), text.to_string());
+            guard.check(variables.iter().map(owned), files.iter().map(owned))
+        };
+        let variables = [("MINE", "s3://a"), ("N", "1"), ("OUT", "s3://b")];
+        let files = [("/keys/motto", "x"), ("/keys/db-password", "x")];
+        assert_eq!(check(&variables[..2], &files[..1]), Ok(()));
+        let cause = check(&variables, &files).unwrap_err();
+        assert_eq!(cause.evidence, "container side has OUT, /keys/db-password");
+    }
+
+    #[test]
     fn what_stays_in_the_pod_or_only_sounds_like_a_store_is_not() {
         for text in [
             "vllm serve org/model --max-queue-size 8 --bucket 128 --db --host 0.0.0.0",
@@ -159,6 +215,9 @@ mod tests {
             "DATABASE_URL=sqlite:///tmp/a.db",
             "REDIS_SERVICE_HOST=10.0.0.1 REDIS_PORT=tcp://10.0.0.1:6379 REDIS_PORT_6379_TCP_ADDR=10.0.0.1",
             "REDIS_URL=",
+            "REDIS_DOWNLOAD_URL=http://download.redis.io/redis.tar.gz",
+            "ISTIO_META_OWNER=kubernetes://apis/apps/v1 --init tcp://a:1 f'{scheme}://{host}'",
+            "jupyter lab --ServerApp.password='' --ip 0.0.0.0",
             "AZ=east kueue.x-k8s.io/queue-name=team temporal: causal",
             "bucket_cap_mb: 25\nredis: false\n# out: s3://example\nthe queue is long",
         ] {

@@ -33,6 +33,8 @@ pub const MAX_LOG_BYTES: u64 = 8 << 20;
 pub const NO_SHELL_EXIT_CODE: u8 = 3;
 /// How its `check-own` exits in an image that has the profiler's release.
 pub const OWN_TOOL_EXIT_CODE: u8 = 4;
+/// How its `check-remote` exits, having printed what leads to remote data.
+pub const REMOTE_DATA_EXIT_CODE: u8 = 5;
 /// nsys runs checks of its own through this shell. They may fail, but the shell must exist.
 pub const SHELL: &str = "/bin/sh";
 

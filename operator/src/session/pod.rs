@@ -2,6 +2,7 @@
 
 pub mod draft;
 mod files;
+pub mod guards;
 mod load;
 mod privilege;
 pub mod shell;
@@ -21,8 +22,7 @@ use gpuprof_session::wire::VOLUME;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::copy::guards::{CHECK_CONTAINER, CHECK_FOLDER, mounts_to_check};
-use super::copy::labels::{UNMANAGED, is_gated};
+use super::copy::labels::UNMANAGED;
 use super::copy::ranks::unseen_addresses;
 use super::copy::remote;
 use super::json::{
@@ -68,8 +68,8 @@ pub fn build(
     }
     wrap(pod.main(), &plan, wanted)?;
     ask_for_gpus(pod.main(), spec.gpu.as_ref().and_then(|gpu| gpu.count))?;
-    if spec.copy_of.is_some() {
-        guard_copy(&mut pod)?;
+    if let Some(of) = &spec.copy_of {
+        guards::add(&mut pod, of)?;
     }
     if needs.shell_and_tmp {
         shell::provide_tmp(pod.main())?;
@@ -216,22 +216,6 @@ fn ask_for_gpus(container: &mut Value, count: Option<u32>) -> Result<(), Finding
     };
     limits.insert(resource.clone(), json!(count.to_string()));
     object(container, &["resources", "requests"])?.remove(&resource);
-    Ok(())
-}
-
-/// Keeps a copy's container from becoming ready, and checks on the node that its hostPaths are read-only.
-fn guard_copy(pod: &mut PodDraft) -> Result<(), Finding> {
-    if is_gated(&pod.spec) {
-        // Some routers go by the containers' readiness, and not the pod's. This probe is never due.
-        pod.main()["readinessProbe"] =
-            json!({"exec": {"command": [RUNNER]}, "initialDelaySeconds": 365 * 86_400});
-    }
-    let mounts = mounts_to_check(&pod.spec);
-    if !mounts.is_empty() {
-        let mut check = pod.init_container(CHECK_CONTAINER, &["check-read-only", CHECK_FOLDER]);
-        list(&mut check, &["volumeMounts"])?.extend(mounts);
-        pod.init.insert(0, check);
-    }
     Ok(())
 }
 

@@ -117,7 +117,7 @@ fn a_copy_keeps_its_policy_and_touches_neither_data_nor_traffic_nor_budget() {
 }
 
 #[test]
-fn a_copy_is_refused_for_remote_data_that_only_its_container_sees() {
+fn a_copy_is_refused_for_remote_data_that_only_its_containers_see() {
     let bed = Bed::new();
     let (command, url) = (
         "echo started; exec workload",
@@ -129,6 +129,12 @@ fn a_copy_is_refused_for_remote_data_that_only_its_container_sees() {
         "volumeMounts": [{"name": "config", "mountPath": "/config"}, {"name": "config", "mountPath": "/one.yaml", "subPath": "run.yaml"}],
     });
     let pod = json!({"restartPolicy": "Never", "containers": [container], "volumes": [{"name": "config", "configMap": {"name": "worker"}}]});
+    let (mut with_init, mut migrate) = (pod.clone(), container.clone());
+    // If it ran, the cause would be its failure.
+    (migrate["name"], migrate["command"]) = (json!("migrate"), json!(["false"]));
+    with_init["initContainers"] = json!([migrate]);
+    let spec = json!({"suspend": true, "template": {"spec": with_init}});
+    bed.apply(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "migrating"}, "spec": spec}));
     for (version, kind, field, content) in [
         (
             "v1",
@@ -163,6 +169,13 @@ fn a_copy_is_refused_for_remote_data_that_only_its_container_sees() {
     let unnamed = ["canary", "JOBS", "HF_TOKEN", "model.yaml", "started\n"];
     assert!(
         code == 1 && named.iter().all(has) && !unnamed.iter().any(has),
+        "{output}"
+    );
+
+    let (code, output) = bed.gpuprof("run job/migrating");
+    let has = |words: &&str| output.contains(words);
+    assert!(
+        code == 1 && named.iter().all(has) && has(&"container migrate has") && !has(&"canary"),
         "{output}"
     );
 

@@ -15,23 +15,58 @@ const DOWNLOADER: &str = "storage-initializer";
 /// `spec` is the copy's, with its overrides, and `live` the original's.
 pub fn check(of: &CopyOf, spec: &Value, live: &Value) -> Result<(), Finding> {
     let originals: Vec<Lead> = containers(live).flat_map(leads_of).collect();
-    let shared = containers(spec).filter(|it| name(it) != DOWNLOADER);
-    let mut shared = shared.filter_map(|container| {
+    refuse(of, spec, |container| {
         let leads = leads_of(container).filter(|it| originals.contains(it));
-        let labels = leads.map(|it| it.label).unique().join(", ");
+        leads.map(|it| it.label).collect()
+    })
+}
+
+/// Judges the containers that a webhook adds. Nothing can read their Secrets before they start, so any counts.
+pub fn check_admitted(of: &CopyOf, template: &Value, admitted: &Value) -> Result<(), Finding> {
+    let spec = &admitted["spec"];
+    refuse(of, spec, |container| {
+        if containers(&template["spec"]).any(|it| name(it) == name(container)) {
+            return Vec::new();
+        }
+        let volumes = items(&container["volumeMounts"]).map(|it| named(&spec["volumes"], name(it)));
+        let secrets = (volumes.map(|it| &it["secret"]["secretName"]))
+            .chain(items(&container["envFrom"]).map(|it| &it["secretRef"]["name"]))
+            .filter_map(|it| Some(format!("the Secret {}", it.as_str()?)));
+        leads_of(container)
+            .map(|it| it.label)
+            .chain(secrets)
+            .collect()
+    })
+}
+
+fn refuse(
+    of: &CopyOf,
+    spec: &Value,
+    labels: impl Fn(&Value) -> Vec<String>,
+) -> Result<(), Finding> {
+    let guarded = containers(spec).filter(|it| is_guarded(of, name(it)));
+    let mut places = guarded.filter_map(|container| {
+        let labels = labels(container).iter().unique().join(", ");
         (!labels.is_empty()).then(|| format!("container {} has {labels}", name(container)))
     });
-    match shared.join("; ") {
-        places if places.is_empty() || of.remote_data == Some(true) => Ok(()),
+    match places.join("; ") {
+        places if places.is_empty() => Ok(()),
         places => Err(refusal(places)),
     }
 }
 
-/// What the runner is to check in the profiled container.
-pub fn guard(of: &CopyOf, profiled: &str) -> Option<Guard> {
-    let given = named(&overrides_of(of)["spec"]["containers"], profiled);
-    let chosen = items(&given["env"]).map(|it| name(it).into()).collect();
-    (of.remote_data != Some(true)).then_some(Guard { chosen })
+fn is_guarded(of: &CopyOf, container: &str) -> bool {
+    of.remote_data != Some(true) && container != DOWNLOADER
+}
+
+/// What the runner is to check in that container.
+pub fn guard(of: &CopyOf, container: &str) -> Option<Guard> {
+    let given = containers(&overrides_of(of)["spec"]).filter(|it| name(it) == container);
+    let chosen = given.flat_map(|it| items(&it["env"]));
+    is_guarded(of, container).then(|| Guard {
+        container: container.into(),
+        chosen: chosen.map(|it| name(it).into()).collect(),
+    })
 }
 
 fn leads_of(container: &Value) -> impl Iterator<Item = Lead> {

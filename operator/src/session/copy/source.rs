@@ -14,7 +14,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::draft::{Original, workload_of};
-use super::{guards, make, overrides};
+use super::{guards, make, overrides, remote};
 use crate::objects::last_applied;
 
 /// The policies of network plugins and meshes that select pods by label. The chart lets us list these.
@@ -52,7 +52,8 @@ pub async fn copy_workload(
     if let Ok((template, _)) = &made
         && let Some(pod) = admitted(client, &namespace, template).await?
     {
-        return Ok(guards::check_admitted(template, &pod).and(made));
+        let remote = remote::check_admitted(&of, template, &pod);
+        return Ok(guards::check_admitted(template, &pod).and(remote).and(made));
     }
     Ok(made)
 }

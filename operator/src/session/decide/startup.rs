@@ -1,11 +1,13 @@
 //! Why a session's pod is not running yet, or no longer.
 
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_session::wire::{NO_SHELL_EXIT_CODE, OWN_TOOL_EXIT_CODE};
+use gpuprof_session::remote;
+use gpuprof_session::wire::{NO_SHELL_EXIT_CODE, OWN_TOOL_EXIT_CODE, REMOTE_DATA_EXIT_CODE};
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
 
 use super::quota;
 use crate::objects::pod_condition;
+use crate::session::pod::guards::REMOTE_CONTAINERS;
 use crate::session::pod::shell::SHELL_CONTAINER;
 use crate::session::pod::tool::{OWN_TOOL_CONTAINER, TOOL_CONTAINER};
 
@@ -117,6 +119,12 @@ pub fn problem(pod: &Pod, container: &str) -> Option<Problem> {
         return Some(Problem::Fatal(
             Finding::from(Code::TOOL_NOT_FOUND).with_evidence(evidence),
         ));
+    }
+    let checks = statuses(pod).filter(|it| it.name.starts_with(REMOTE_CONTAINERS));
+    let mut exits = checks.filter_map(|it| exit(pod, &it.name));
+    if let Some(found) = exits.find(|it| it.exit_code == i32::from(REMOTE_DATA_EXIT_CODE)) {
+        let places = found.message.as_deref().unwrap_or_default();
+        return Some(Problem::Fatal(remote::refusal(places.trim().into())));
     }
     let phase = pod.status.as_ref()?.phase.as_deref();
     if matches!(phase, Some("Failed" | "Succeeded")) || exit(pod, container).is_some() {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::template::Template;
 use crate::config::Config;
-use crate::session::json::{amount, list};
+use crate::session::json::{amount, items, list};
 
 /// Where every container of ours has the pod's own volume, and the runner in it.
 pub const MOUNT: &str = "/.gpuprof";
@@ -94,6 +94,20 @@ impl PodDraft {
             container[field] = self.spec["containers"][self.main][field].clone();
         }
         container
+    }
+
+    /// The same, with the image, user and variables of `container`.
+    pub fn in_place_of(&self, container: &Value, name: &str, verb: &[&str]) -> Value {
+        let mut ours = self.init_container(name, verb);
+        for field in ["image", "imagePullPolicy", "envFrom"] {
+            ours[field] = container[field].clone();
+        }
+        for field in ["runAsUser", "runAsGroup", "runAsNonRoot"] {
+            ours["securityContext"][field] = container["securityContext"][field].clone();
+        }
+        let theirs = items(&container["env"]).filter(|it| it["name"] != "NVIDIA_VISIBLE_DEVICES");
+        ours["env"] = theirs.chain(items(&self.base["env"])).cloned().collect();
+        ours
     }
 
     /// Adds `matchFields` or `matchExpressions` that its node must meet, whichever term admits that node.

@@ -7,7 +7,7 @@ use gpuprof_diagnosis::Finding;
 use serde_json::{Value, json};
 
 use super::draft::{MOUNT, PodDraft, RUNNER, user_of};
-use crate::session::json::{items, list, object};
+use crate::session::json::{list, object};
 
 /// The profiled container's command must already start the runner.
 pub fn start_as_root(pod: &mut PodDraft, capability: &str) -> Result<(), Finding> {
@@ -16,15 +16,8 @@ pub fn start_as_root(pod: &mut PodDraft, capability: &str) -> Result<(), Finding
         return Ok(());
     }
 
-    let mut note_user = pod.in_programs_image("gpuprof-user", &["note-user"]);
-    note_user["envFrom"] = container["envFrom"].clone();
-    for field in ["runAsUser", "runAsGroup", "runAsNonRoot"] {
-        note_user["securityContext"][field] = container["securityContext"][field].clone();
-    }
-    // HOME may be set there, and in terms of the other variables.
-    let env =
-        items(&container["env"]).filter(|variable| variable["name"] != "NVIDIA_VISIBLE_DEVICES");
-    list(&mut note_user, &["env"])?.splice(..0, env.cloned());
+    // HOME may be set in its variables, and in terms of the others.
+    let note_user = pod.in_place_of(&container, "gpuprof-user", &["note-user"]);
     pod.init.insert(0, note_user);
 
     let container = pod.main();

@@ -210,3 +210,48 @@ fn a_copys_runner_checks_the_addresses_that_its_template_does_not_show() {
     assert!(of_copy.contains(&"RAY_ADDRESS".into()) && !of_copy.contains(&"MASTER_ADDR".into()));
     assert_eq!(checked(json!({})), [""; 0]);
 }
+
+#[test]
+fn each_other_container_of_a_copy_is_checked_for_remote_data_with_what_it_is_given() {
+    let mount = |name: &str| json!({"name": name, "mountPath": format!("/{name}")});
+    let migrate = json!({
+        "name": "migrate", "image": "m", "envFrom": [{"secretRef": {"name": "db"}}],
+        "env": [{"name": "OUT", "value": "s3://mine"}, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}],
+        "volumeMounts": [mount("keys"), mount("work")], "securityContext": {"runAsUser": 7, "privileged": true},
+    });
+    let pod = json!({
+        "initContainers": [{"name": "storage-initializer"}, migrate],
+        "containers": [{"name": "main"}, {"name": "upload", "image": "u"}],
+        "volumes": [{"name": "keys", "secret": {}}, {"name": "work", "emptyDir": {}}],
+    });
+    let init = |of: Value| {
+        let mut session = session(pod.clone(), Value::Null);
+        (session.spec.copy_of, session.spec.container) =
+            (from_value(of).unwrap(), Some("main".into()));
+        spec_under(&config(), &session)["initContainers"].take()
+    };
+    let chosen =
+        json!({"spec": {"initContainers": [{"name": "migrate", "env": [{"name": "OUT"}]}]}});
+    let checked = init(json!({"kind": "Job", "name": "a", "overrides": chosen}));
+    let (first, second) = (&checked[1], &checked[2]);
+    assert_eq!(
+        json!([first["image"], second["image"], checked[3]["name"]]),
+        json!(["m", "u", "gpuprof-tool"])
+    );
+    let guard: Value = serde_json::from_str(first["command"][4].as_str().unwrap()).unwrap();
+    assert_eq!(guard, json!({"container": "migrate", "chosen": ["OUT"]}));
+    assert_eq!(first["envFrom"], migrate["envFrom"]);
+    assert_eq!(
+        first["env"],
+        json!([migrate["env"][0], {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])
+    );
+    assert_eq!(
+        first["volumeMounts"].as_array().unwrap()[1..],
+        [mount("keys")]
+    );
+    let security = &first["securityContext"];
+    assert!(security["runAsUser"] == 7 && security["privileged"].is_null());
+
+    let allowed = init(json!({"kind": "Job", "name": "a", "remoteData": true}));
+    assert_eq!(allowed[1]["name"], "gpuprof-tool");
+}

@@ -37,3 +37,29 @@ fn a_copy_that_shares_remote_data_is_refused_until_it_is_allowed_or_pointed_else
         copy_with(&original, json!({"remoteData": true})).unwrap();
     }
 }
+
+#[test]
+fn a_container_that_a_webhook_adds_is_refused_for_an_address_or_any_secret() {
+    let main = "{name: main, envFrom: [{secretRef: {name: own}}]}";
+    let template = yaml(&format!("spec: {{containers: [{main}]}}"));
+    let check = |fields: &str, allowed: bool| {
+        let volumes = "[{name: keys, secret: {secretName: db}}, {name: ca, configMap: {}}]";
+        let admitted = format!(
+            "spec: {{containers: [{main}, {{name: added, {fields}}}], volumes: {volumes}}}"
+        );
+        let of = json!({"kind": "Job", "name": "a", "remoteData": allowed});
+        let of = serde_json::from_value(of).unwrap();
+        super::super::remote::check_admitted(&of, &template, &yaml(&admitted))
+    };
+    for (fields, label) in [
+        ("args: ['s3://team']", "s3://"),
+        ("env: [{name: VAULT_CONFIG, value: x}]", "VAULT_CONFIG"),
+        ("envFrom: [{secretRef: {name: db}}]", "the Secret db"),
+        ("volumeMounts: [{name: keys}]", "the Secret db"),
+    ] {
+        let evidence = check(fields, false).unwrap_err().evidence;
+        assert_eq!(evidence, format!("container added has {label}"));
+        assert_eq!(check(fields, true), Ok(()));
+    }
+    assert_eq!(check("volumeMounts: [{name: ca}]", false), Ok(()));
+}
