@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::rendezvous::{host, is_local};
 
-/// Each is a word in the name of a setting.
+/// Each is a word in the name of a setting. An experiment tracker counts, since it keeps runs and models.
 const STORES: &str = "s3 gcs hdfs lakefs minio bucket sftp database db postgres postgresql mysql mariadb mssql \
     mongo mongodb cassandra clickhouse snowflake bigquery dynamodb elasticsearch opensearch neo4j milvus qdrant \
     weaviate pinecone redis valkey memcached queue broker amqp rabbitmq kafka nats pulsar mqtt sqs kinesis pubsub \
-    servicebus";
+    servicebus wandb mlflow comet neptune clearml";
 /// A URL of any other scheme is taken for a store's, known or not.
 const PLAIN_SCHEMES: &str = "http https ws wss tcp udp dns file sqlite unix ipc inproc env hf ngc git ssh docker \
     kubernetes spiffe ray";
@@ -20,11 +20,13 @@ const PLACES: &str = "url urls uri dsn host hosts hostname addr address endpoint
 /// The last word of one that opens it.
 const KEYS: &str = "pass key token secret";
 /// The ends of the names of any store's credentials, of cloud identities, and of settings that follow no rule. A
-/// tracker's run id would continue the original's run, and a vault may hand out any credentials.
+/// vault may hand out any credentials.
 const SETTINGS: &str = "password passwd credentials connection_string access_key access_key_id aws_role_arn \
     aws_shared_credentials_file aws_container_credentials_full_uri azure_client_id azure_storage_key \
     azure_storage_account azure_storage_sas_token pghost pgpassword pg_host bootstrap_servers temporal_address \
     wandb_run_id mlflow_run_id hub_model_id vault_addr vault_config";
+/// With this switch, Hugging Face's trainers overwrite the model that is named after their output folder.
+const UPLOAD: &str = "push_to_hub";
 const MOST_PLACES: usize = 10;
 
 /// A word or a setting that leads to remote data.
@@ -135,9 +137,12 @@ fn leads_out(name: &str, value: &str) -> bool {
     let is_origin = name.ends_with("_download_url");
     let is_place =
         names_store(&name) || last == "bucket" || is_stores(PLACES) && !is_link && !is_origin;
-    let is_set = !value.is_empty()
-        && !value.starts_with("--")
-        && !has("true false none null", &value.to_lowercase());
+    let value = &value.to_lowercase();
+    let is_off = has("false none null", value);
+    if is_known(UPLOAD) {
+        return !is_off;
+    }
+    let is_set = !value.is_empty() && !value.starts_with("--") && value != "true" && !is_off;
     is_set && (is_stores(KEYS) || SETTINGS.split(' ').any(is_known) || is_place && is_remote(value))
 }
 
@@ -181,6 +186,11 @@ mod tests {
                 "[default]\r\naws_secret_access_key = x",
                 "aws_secret_access_key",
             ),
+            ("WANDB_API_KEY=x", "WANDB_API_KEY"),
+            ("MLFLOW_TRACKING_URI=http://runs", "MLFLOW_TRACKING_URI"),
+            ("sft.py --push_to_hub --bf16", "--push_to_hub"),
+            ("sft.py --push-to-hub", "--push-to-hub"),
+            ("push_to_hub: true", "push_to_hub"),
             ("redis:\n  host: cache", "redis"),
             ("[database]\nuser = me", "database"),
         ] {
@@ -215,6 +225,7 @@ mod tests {
             "DATABASE_URL=sqlite:///tmp/a.db",
             "REDIS_SERVICE_HOST=10.0.0.1 REDIS_PORT=tcp://10.0.0.1:6379 REDIS_PORT_6379_TCP_ADDR=10.0.0.1",
             "REDIS_URL=",
+            "WANDB_MODE=offline MLFLOW_TRACKING_URI=file:///runs --push_to_hub False",
             "REDIS_DOWNLOAD_URL=http://download.redis.io/redis.tar.gz",
             "ISTIO_META_OWNER=kubernetes://apis/apps/v1 --init tcp://a:1 f'{scheme}://{host}'",
             "jupyter lab --ServerApp.password='' --ip 0.0.0.0",
