@@ -49,6 +49,7 @@ pub enum Assumption {
     DcgmHolds,
     DcgmWithGpmIsFree,
     ExecFreesCounters,
+    StopSparesProgram,
 }
 
 impl Assumption {

@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use gpuprof_diagnosis::GpuReadiness;
+use gpuprof_nsight::Nsys;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,14 @@ impl Bench {
             .card
             .as_ref()
             .context("the driver does not list this GPU")
+    }
+
+    /// The one that comes with this ncu, else the installed one.
+    pub fn nsys(&self) -> Result<Nsys> {
+        let bundled = || Nsys::find(self.ncu.as_ref()?.ancestors().nth(3)).ok();
+        bundled()
+            .or_else(|| Nsys::find(None).ok())
+            .context("no Nsight Systems was found")
     }
 
     /// Tries each counter, and keeps the answers under `label`.
@@ -218,6 +228,11 @@ pub struct Process {
 impl Process {
     pub fn signal(&self, signal: Signal) -> Result<()> {
         pidfd_send_signal(&self.handle, signal).context("the process ended too early")
+    }
+
+    pub fn has_ended(&self) -> Result<bool> {
+        let mut handle = [PollFd::new(&self.handle, PollFlags::IN)];
+        Ok(rustix::event::poll(&mut handle, Some(&Timespec::default()))? > 0)
     }
 
     /// Keeps its maps and the names of its open files, and returns the maps.

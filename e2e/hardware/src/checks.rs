@@ -10,6 +10,7 @@ mod monitors;
 mod probe;
 mod reports;
 mod runner;
+mod standby;
 
 use anyhow::Result;
 
@@ -47,6 +48,7 @@ pub const ALL: &[Check] = &[
     check("gate", 45, gate::waits, &[LockGates]),
     check("one-pass", 60, runner::one_pass, &[LockReturnsCounters]),
     check("outside-start", 45, gate::starts_from_outside, &[LoadStartsCapture]),
+    check("standby", 90, standby::windows, &[StopSparesProgram]),
     check("holder-hwpm", 45, holders::hwpm, &[
         BusyStatus, BusyMeansFailure, HolderIsNamed, RefusalIsQuiet, OtherGpuStaysFree, SigstopKeeps, SigkillFrees,
     ]),

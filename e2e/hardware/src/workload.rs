@@ -7,6 +7,7 @@
 //! | `start`, `stop` | Calls the profiler API |
 //! | `push=NAME`, `pop` | Marks an NVTX range |
 //! | `mark=FILE`, `await=FILE` | Writes its PID there; waits until that exists |
+//! | `trickle=FILE` | Launches `fp32` every 50 ms until that exists |
 //! | `rate` | Prints how many kernels it launches in half a second |
 
 mod cuda;
@@ -63,6 +64,12 @@ pub fn run(steps: &[String]) -> Result<()> {
             // It gives up by itself, so that no accident leaves the counters held.
             ("await", file) => {
                 poll(LONG, || Path::new(file).exists().then_some(())).context("nobody came")?
+            }
+            ("trickle", file) => {
+                while !Path::new(file).exists() {
+                    context.launch("fp32")?;
+                    std::thread::sleep(Duration::from_millis(50));
+                }
             }
             ("rate", _) => {
                 let (start, mut launches) = (Instant::now(), 0);

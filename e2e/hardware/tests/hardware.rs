@@ -102,8 +102,8 @@ fn with_result(archive: &Archive, holds: Option<bool>) -> Vec<Assumption> {
     let all = archive.visit.conclusions().into_values();
     all.filter(|it| it.holds == holds)
         .map(|it| it.assumption)
-        // It depends on how busy this machine is.
-        .filter(|name| *name != ProbeIsQuick)
+        // How these come out depends on this machine's timing.
+        .filter(|name| holds.is_none() || ![ProbeIsQuick, StopSparesProgram].contains(name))
         .collect()
 }
 

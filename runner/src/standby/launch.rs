@@ -9,7 +9,6 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use gpuprof_crds::options::{CudaGraphs, NsysOptions};
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_nsight::{Nsys, Resident};
 use gpuprof_session::outcome::cut;
@@ -78,16 +77,6 @@ fn unfit(why: impl AsRef<str>) -> Finding {
         .with_fix("Arm the workload with an image that has Nsight Systems. Its own image needs /bin/sh, glibc 2.28 or later and libgcc_s.so.1.")
 }
 
-/// Any other API needs nsys's library preloaded, and then no process could start once nsys has died.
-/// Tracing the kernels of graphs gives a `stop` one more way to crash a program that is launching.
-pub fn options() -> NsysOptions {
-    NsysOptions {
-        trace: vec!["cuda".into(), "nvtx".into()],
-        cuda_graphs: Some(CudaGraphs::Whole),
-        ..NsysOptions::default()
-    }
-}
-
 pub fn launch(folder: &Folder) -> Verdict {
     if let Some(library) = std::env::var_os(INJECTIONS[0]).filter(|it| !it.is_empty()) {
         let summary = "The pod is armed, but its program already has another tool, so it runs without Nsight Systems.";
@@ -115,7 +104,7 @@ fn try_launch(folder: &Folder) -> Result<Launched> {
         folder.volume.clone().into(),
     );
     let mut command = resident.launch(
-        &options(),
+        &Resident::options(),
         &[runner, "--dir".into(), volume, "hold-place".into()],
     )?;
     let log = File::create(folder.file("launch.log"))?;

@@ -20,7 +20,7 @@ use procfs::process::Process;
 
 use super::family;
 use super::folder::Folder;
-use super::launch::{self, Verdict};
+use super::launch::Verdict;
 use crate::{gpu, memory, pack, secrets, tool};
 
 const TITLE: &str = "Nsight Systems";
@@ -71,7 +71,7 @@ impl Worker {
         });
         let mut worker = Self {
             folder,
-            options: launch::options(),
+            options: Resident::options(),
             resident,
             release: None,
             start: None,

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuprof_crds::options::{Capture, NsysOptions};
+use gpuprof_crds::options::{Capture, CudaGraphs, NsysOptions};
 
 use super::command::{Verb, output_flags};
 use crate::invoke::run;
@@ -32,6 +32,16 @@ pub enum ResidentState {
 impl Resident {
     /// What `stop` prints once it has collected all, and only has the report left to write.
     pub const COLLECTED: &str = "Generating '";
+
+    /// Any other API needs nsys's library preloaded, and then no process could start once nsys has died.
+    /// Tracing the kernels of graphs gives a `stop` one more way to crash a program that is launching.
+    pub fn options() -> NsysOptions {
+        NsysOptions {
+            trace: vec!["cuda".into(), "nvtx".into()],
+            cuda_graphs: Some(CudaGraphs::Whole),
+            ..NsysOptions::default()
+        }
+    }
 
     pub fn launch(&self, options: &NsysOptions, program: &[OsString]) -> Result<Command, Error> {
         let mut launch = self.command("launch");

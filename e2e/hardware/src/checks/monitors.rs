@@ -2,8 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use gpuprof_nsight::Nsys;
+use anyhow::{Result, ensure};
 
 use super::holders::second_ncu;
 use super::reports::python;
@@ -51,11 +50,7 @@ fn leaves_free(bench: &Bench, assumption: Assumption, command: &mut Command) -> 
 
 pub fn nsys(bench: &Bench) -> Result<()> {
     bench.require_free()?;
-    let bundled = || Nsys::find(bench.ncu.as_ref()?.ancestors().nth(3)).ok();
-    let nsys = bundled()
-        .or_else(|| Nsys::find(None).ok())
-        .context("no Nsight Systems was found")?;
-    let mut command = Command::new(nsys.path());
+    let mut command = Command::new(bench.nsys()?.path());
     command.args([
         "profile",
         "--gpu-metrics-devices=cuda-visible",
