@@ -23,6 +23,8 @@ impl Cluster {
     /// Lists, as `PATH` does, the folders of several clusters for [`Cluster::pool`].
     pub const POOL_VARIABLE: &str = "GPUPROF_CLUSTER_POOL";
     pub const NODES: [&str; 2] = ["node1", "node2"];
+    /// For a capture that must hold kernels. A busy machine has stalled an armed pod for 11 s.
+    pub const WINDOW_SECONDS: u32 = 20;
 
     /// The running cluster.
     pub fn attach() -> Result<Self> {

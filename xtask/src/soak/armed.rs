@@ -66,14 +66,19 @@ impl<'a> Capture<'a> {
         let containers = wait_until("the armed pods run", PATIENCE_SECONDS, || running(cluster))?;
         // A helper that is frozen cannot give the counters back, and nobody may kill it.
         let is_frozen = plan.blows.iter().any(|it| it.fault == Fault::RunnerFrozen);
+        // Only a round with no fault must record kernels.
+        let seconds = match plan.blows[..] {
+            [] => Cluster::WINDOW_SECONDS,
+            _ => 4,
+        };
         let session = json!({
             "apiVersion": "gpuprof.dev/v1alpha1",
             "kind": "ProfilingSession",
             "metadata": {"name": format!("round-{}", plan.round)},
             "spec": {
                 "attach": {"selector": {"matchLabels": {"app": "armed"}}},
-                "nsys": {"durationSeconds": 4, "gpuMetrics": plan.round % 2 == 1 && !is_frozen},
-                "timeoutSeconds": 40,
+                "nsys": {"durationSeconds": seconds, "gpuMetrics": plan.round % 2 == 1 && !is_frozen},
+                "timeoutSeconds": seconds + 36,
                 "startTimeoutSeconds": 200,
             },
         });

@@ -40,6 +40,10 @@ fn capture<'a>(bed: &'a Bed, name: &str, nsys: Value) -> Session<'a> {
     bed.draft(name).attach(selector).spec("nsys", nsys).start()
 }
 
+fn window(gpu_metrics: bool) -> Value {
+    json!({"durationSeconds": Cluster::WINDOW_SECONDS, "gpuMetrics": gpu_metrics})
+}
+
 fn all_record(status: &Value) -> bool {
     let members = status["members"].as_array();
     members.is_some_and(|all| all.iter().all(|it| it["phase"] == "Profiling"))
@@ -65,7 +69,8 @@ fn a_live_server_is_captured_again_and_again_and_never_restarts() {
 
     let dir = tempfile::tempdir().unwrap();
     let line = format!(
-        "capture deploy/server --name first --duration 2s --dir {}",
+        "capture deploy/server --name first --duration {}s --dir {}",
+        Cluster::WINDOW_SECONDS,
         dir.path().display()
     );
     let (code, output) = bed.gpuprof(&line);
@@ -103,7 +108,7 @@ fn a_live_server_is_captured_again_and_again_and_never_restarts() {
     // The second waits for the first, through a restart of the operator and the agents, until that is cancelled.
     let long = capture(&bed, "long", json!({"durationSeconds": 300}));
     assert_eq!(long.wait("records", all_record)["phase"], "Profiling");
-    let next = capture(&bed, "next", json!({"durationSeconds": 1}));
+    let next = capture(&bed, "next", window(false));
     next.wait("waits", |status| status["cause"]["code"] == "PodBusy");
     let impatient = bed
         .draft("impatient")
@@ -117,7 +122,7 @@ fn a_live_server_is_captured_again_and_again_and_never_restarts() {
     next.succeeds();
 
     label_node2(&bed, "-").unwrap();
-    let half = capture(&bed, "half", json!({"durationSeconds": 1}));
+    let half = capture(&bed, "half", window(false));
     let status = half.fails_with("NodeNotEnabled");
     let mut members = status["members"].as_array().unwrap().iter();
     let kept = members.find(|it| it["phase"] == "Succeeded").unwrap()["pod"]
@@ -150,8 +155,7 @@ fn a_jobs_ranks_are_captured_together_and_one_that_fails_is_named() {
     let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train"}, "spec": spec});
     let before = start(&bed, &job, 3);
 
-    let metrics = json!({"durationSeconds": 1, "gpuMetrics": true});
-    let refusal = capture(&bed, "refused", metrics.clone()).fails_early_with("TooManyNodesPaused");
+    let refusal = capture(&bed, "refused", window(true)).fails_early_with("TooManyNodesPaused");
     assert!(refusal.contains("needs 2 nodes"), "{refusal}");
 
     // The policy allows one paused node. The soak pauses both.
@@ -160,7 +164,7 @@ fn a_jobs_ranks_are_captured_together_and_one_that_fails_is_named() {
     bed.wait_for("profilingnode/node2", "is free", 60, |it| {
         it["status"]["state"] == "Ready"
     });
-    let sampled = capture(&bed, "sampled", metrics);
+    let sampled = capture(&bed, "sampled", window(true));
     let status = sampled.succeeds();
     for member in status["members"].as_array().unwrap() {
         let was_paused = member["paused"][0]["until"].is_string();
@@ -191,7 +195,7 @@ fn a_jobs_ranks_are_captured_together_and_one_that_fails_is_named() {
     bed.wait_for("pod/plain", "runs", 60, |it| {
         it["status"]["phase"] == "Running"
     });
-    let torn = capture(&bed, "torn", json!({"durationSeconds": 8}));
+    let torn = capture(&bed, "torn", window(false));
     let status = torn.wait("records", |it| {
         it["members"][1]["phase"] == "Profiling" || it["finishedAt"].is_string()
     });
