@@ -1,6 +1,6 @@
 //! The controls that describe a chip. NVIDIA's tools pick their metrics by these answers.
 //!
-//! Commands and layouts are those of `ctrl0080gpu.h` and `ctrl2080{bus,fb,gpu,gr,grmgr,mc,tmr}.h`.
+//! Commands and layouts are those of `ctrl0080gpu.h` and `ctrl2080{bus,ce,fb,gpu,gr,grmgr,mc,tmr}.h`.
 
 use gpuprof_simulator_model::Gpu;
 use rustix::time::{ClockId, clock_gettime};
@@ -28,6 +28,7 @@ const MEMORY_INFO: u32 = 0x2080_1303;
 const MEMORY_UNITS: u32 = 0x2080_1346;
 const ARCHITECTURE: u32 = 0x2080_1701;
 const PCI_INFO: u32 = 0x2080_1801;
+const COPY_ENGINES: u32 = 0x2080_2a0a;
 const GRAPHICS_UNITS: u32 = 0x2080_3801;
 
 const SMS_PER_TPC: u32 = 2;
@@ -158,8 +159,13 @@ impl Chip {
                 let uuid = uuid(gpu, data.u32(4));
                 data.set_u32(8, uuid.len() as u32).set(12, &uuid)
             }
-            // A count, graphics, and three for copies.
-            ENGINES => data.set_all(0, &[4, 1, 9, 10, 11]),
+            // A count, graphics, and four for copies.
+            ENGINES => data.set_all(0, &[5, 1, 9, 10, 11, 12]),
+            // Two bytes of abilities each, and a mask. The last two work beside graphics, to and from the
+            // host. With no such engine, CUPTI crashes its program when it reuses a buffer.
+            COPY_ENGINES => data
+                .set(0, &[0xe3, 3, 0xe3, 3, 0xe4, 3, 0xe8, 3])
+                .set_u64(128, mask(4).into()),
             TIME => data.set_u64(0, nanoseconds(ClockId::Realtime)),
             TIME_CORRELATION => correlate_time(data),
             ARCHITECTURE => data.set_all(0, &self.architecture).set_u32(8, 0xa1),
