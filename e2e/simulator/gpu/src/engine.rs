@@ -22,6 +22,7 @@ const INLINE_LAUNCH: u32 = 0x1b0;
 const INLINE_DATA: u32 = 0x1b4;
 const SEND_KERNEL: u32 = 0x2b4;
 const KERNEL_SIZE: u32 = 0x318;
+const KERNEL_POINTER: u32 = 0x31c;
 const KERNEL_WORDS: u32 = 0x320;
 const OLD_REPORT_EXECUTE: u32 = 0x1b0c;
 
@@ -231,13 +232,16 @@ fn compute(registers: Registers, method: u32, value: u32, count_buffer: Option<u
         }
         .release(),
         SEND_KERNEL => {
-            if let Some(descriptor) = memory::words(u64::from(value) << 8, 64) {
-                kernel::run(&descriptor, count_buffer);
+            if let Some(descriptor) = kernel::at(value) {
+                kernel::launch(descriptor, count_buffer);
             }
         }
         _ if method == last_word => {
             let word = |index: u32| registers.get(KERNEL_WORDS + 4 * index);
-            kernel::run(&(0..64).map(word).collect::<Vec<u32>>(), count_buffer);
+            let descriptor: Vec<u32> = (0..64).map(word).collect();
+            let bytes: Vec<u8> = descriptor.iter().flat_map(|it| it.to_le_bytes()).collect();
+            memory::write(u64::from(registers.get(KERNEL_POINTER)) << 8, &bytes);
+            kernel::launch(descriptor, count_buffer);
         }
         _ => {}
     }

@@ -21,21 +21,46 @@ struct Bank {
     bounds: (Option<u64>, u64),
 }
 
-pub fn run(descriptor: &[u32], count_buffer: Option<u64>) {
+/// Runs a kernel, and in a graph those that follow it in a row. A graph that branches never ends.
+pub fn launch(first: Vec<u32>, count_buffer: Option<u64>) {
+    let mut next = (!follows_another(&first)).then_some(first);
+    while let Some(descriptor) = next {
+        next = run(&descriptor, count_buffer).and_then(at);
+        next = next.filter(|it| follows_another(it));
+    }
+}
+
+fn version(descriptor: &[u32]) -> u64 {
+    bits(descriptor[18], 7, 4)
+}
+
+/// Such a kernel is sent ahead, and waits.
+fn follows_another(descriptor: &[u32]) -> bool {
+    bit(descriptor[if version(descriptor) == 4 { 0 } else { 4 }], 30)
+}
+
+/// Returns the pointer to a kernel that depends on this one.
+fn run(descriptor: &[u32], count_buffer: Option<u64>) -> Option<u32> {
     // ncu gives up on a patched kernel that has counted no instructions.
     if let Some(count) = count_buffer.filter(|&count| memory::read_u64(count) == Some(0)) {
         memory::write(count, &[1]);
     }
-    let (bank, semaphores) = match bits(descriptor[18], 7, 4) {
-        3 => ada(descriptor),
-        4 => hopper(descriptor),
-        _ => return,
+    let ((bank, semaphores), has_next, next) = match version(descriptor) {
+        3 => (ada(descriptor), bit(descriptor[16], 0), descriptor[15]),
+        4 => (hopper(descriptor), bit(descriptor[11], 16), descriptor[14]),
+        _ => return None,
     };
     bank.imitate();
     semaphores
         .into_iter()
         .flatten()
         .for_each(Semaphore::release);
+    has_next.then_some(next)
+}
+
+/// The descriptor that a pointer names.
+pub fn at(pointer: u32) -> Option<Vec<u32>> {
+    memory::words(u64::from(pointer) << 8, 64)
 }
 
 fn ada(descriptor: &[u32]) -> (Bank, [Option<Semaphore>; 3]) {
