@@ -6,9 +6,8 @@ use std::process::ExitStatus;
 use gpuprof_session::runner::Event;
 
 pub enum Input {
-    /// With the connection's number.
-    Connected(u64, UnixStream),
-    Disconnected(u64),
+    Connected(UnixStream),
+    Disconnected,
     /// The profiler and every descendant are gone. It has no status if waiting for it failed.
     Exited(Option<ExitStatus>),
     /// A launch is done, and may have been the last.

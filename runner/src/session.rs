@@ -42,7 +42,7 @@ struct Pod {
     inputs: Sender<Input>,
     /// Events that the state machine has yet to see, such as the results of its effects.
     pending: VecDeque<Event>,
-    agent: Option<(u64, UnixStream)>,
+    agent: Option<UnixStream>,
     /// These three from the check on.
     command: Option<Command>,
     lock: Option<Locks>,
@@ -159,14 +159,11 @@ impl Pod {
 
     fn receive(&mut self, input: Input) {
         let event = match input {
-            Input::Connected(number, stream) => {
-                self.agent = Some((number, stream));
+            Input::Connected(stream) => {
+                self.agent = Some(stream);
                 Some(Event::AgentConnected)
             }
-            // An old connection may close after the agent has made a new one.
-            Input::Disconnected(number) => (self.agent)
-                .take_if(|(current, _)| *current == number)
-                .map(|_| Event::AgentDisconnected),
+            Input::Disconnected => self.agent.take().map(|_| Event::AgentDisconnected),
             Input::Exited(status) => Some(Event::Exited(Exit {
                 code: status.and_then(|status| status.code()),
                 crash: status.and_then(crash::signal),
@@ -311,7 +308,7 @@ impl Pod {
 
     /// A failed write may have sent half a message, so the connection is closed. The agent makes a new one.
     fn write(&mut self, write: impl FnOnce(&mut UnixStream) -> io::Result<()>) {
-        if let Some((_, stream)) = &mut self.agent
+        if let Some(stream) = &mut self.agent
             && let Err(error) = write(stream)
         {
             eprintln!("gpuprof-runner: cannot write to the agent: {error}");

@@ -46,15 +46,16 @@ pub fn serve(volume: &Path) -> Result<()> {
     gate::listen(&folder.socket(), sender)?;
 
     let (start, mut machine) = (Instant::now(), Standby::default());
-    let mut agent: Option<(u64, UnixStream)> = None;
+    let mut agent: Option<UnixStream> = None;
     loop {
         let wait = if machine.is_idle() { IDLE_TICK } else { TICK };
         let event = match inputs.recv_timeout(wait) {
-            Ok(Input::Connected(number, stream)) => {
-                agent = Some((number, stream));
+            Ok(Input::Connected(stream)) => {
+                agent = Some(stream);
                 continue;
             }
-            Ok(Input::Disconnected(number)) if agent.take_if(|it| it.0 == number).is_some() => {
+            Ok(Input::Disconnected) => {
+                agent = None;
                 Event::AgentLeft
             }
             Ok(Input::Event(runner::Event::Request(request))) => Event::Request(request),
@@ -78,11 +79,8 @@ pub fn serve(volume: &Path) -> Result<()> {
 }
 
 /// A failed write may have sent half a message, so the connection is closed. Its reader then reports that.
-fn write(
-    agent: &mut Option<(u64, UnixStream)>,
-    write: impl FnOnce(&mut UnixStream) -> io::Result<()>,
-) {
-    if let Some((_, stream)) = agent
+fn write(agent: &mut Option<UnixStream>, write: impl FnOnce(&mut UnixStream) -> io::Result<()>) {
+    if let Some(stream) = agent
         && write(stream).is_err()
     {
         stream.shutdown(Shutdown::Both).ok();
