@@ -21,8 +21,7 @@ const MARGIN_SECONDS: u32 = 60;
 #[derive(clap::Args)]
 #[command(
     after_help = "The pods must be armed, and are neither restarted nor paused. Ctrl-C cancels the capture, and leaves them
-running. On simulated GPUs, nsys has crashed programs that launched after a lull just as it stopped: try a replica
-that you can spare first. Exits 0 if every pod gave a report and monitoring is back, 1 if not, and 2 if that is unknown.
+running. Exits 0 if every pod gave a report and monitoring is back, 1 if not, and 2 if that is unknown.
 
 Examples:
   gpuprof capture deploy/vllm

@@ -63,6 +63,18 @@ fn for_openshift_the_added_containers_name_no_user() {
 }
 
 #[test]
+fn the_choice_for_graphs_stays_until_another_is_made() {
+    let arm = |flags: &str, text: &str| printed(gpuprof(&format!("{ARM} {flags}-- entry"), text));
+    let (whole, kernels) = (arm("", MANIFESTS), arm("--cuda-graphs kernels ", MANIFESTS));
+    assert!(kernels.contains("graphKernels") && !whole.contains("graphKernels"));
+    assert_eq!(arm("--cuda-graphs kernels ", &whole), kernels);
+    assert_eq!(arm("", &kernels), kernels);
+    assert_eq!(arm("--cuda-graphs whole ", &kernels), whole);
+    let disarmed = printed(gpuprof("disarm", &kernels));
+    assert_eq!(by_kubectl(&disarmed), by_kubectl(MANIFESTS));
+}
+
+#[test]
 fn each_gpu_template_is_armed_once_and_comes_back_exactly() {
     let line = format!("{ARM} -- entry $(A)");
     let text = printed(gpuprof(&line, MANIFESTS));

@@ -25,8 +25,7 @@ spec:
           command: [workload]
           env:
             - {name: KERNELS, value: "1000000000000"}
-            # With longer gaps, nsys can crash a program at a capture's end: see docs/sessions.md.
-            - {name: GAP_SECONDS, value: "0.002"}
+            - {name: GAP_SECONDS, value: "0.05"}
           resources:
             limits: {nvidia.com/gpu: 1}
           securityContext:

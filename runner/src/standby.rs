@@ -26,6 +26,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use gpuprof_nsight::Nsys;
+use gpuprof_session::arming::{RECORD, Record};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use folder::Folder;
@@ -35,7 +36,14 @@ pub use launch::hold_place;
 /// Copies this image's nsys into the volume. A failure is only noted, since the pod must start all the same.
 pub fn stage(volume: &Path) {
     let folder = Folder::new(volume);
-    let copy = || anyhow::Ok(Nsys::find(None)?.copy_to(&folder.tool())?);
+    let record = std::env::var(RECORD).unwrap_or_default();
+    let record: Record = serde_json::from_str(&record).unwrap_or_default();
+    let copy = || {
+        if record.graph_kernels {
+            std::fs::write(folder.graph_kernels(), "")?;
+        }
+        anyhow::Ok(Nsys::find(None)?.copy_to(&folder.tool())?)
+    };
     std::fs::remove_file(folder.staging_error()).ok();
     if let Err(error) = copy() {
         eprintln!("gpuprof-runner: the program will run without Nsight Systems: {error:#}");

@@ -6,6 +6,7 @@ use clap::builder::NonEmptyStringValueParser as NonEmpty;
 
 use super::target::Target;
 use crate::cluster::ClusterFlags;
+use crate::flags::CudaGraphs;
 use crate::values;
 
 #[derive(clap::Args)]
@@ -35,6 +36,9 @@ pub struct How {
     /// The container to arm, even if it asks for no GPU [default: the first with a GPU]
     #[arg(long, short, value_name = "NAME", value_parser = NonEmpty::new())]
     pub container: Option<String>,
+    /// How captures show a CUDA graph; kernels slows the program more while it is recorded [default: whole]
+    #[arg(long, value_enum, value_name = "HOW", ignore_case = true)]
+    pub cuda_graphs: Option<CudaGraphs>,
     /// nsys's release [default: the one that most of the pod's nodes need]
     #[arg(long, value_name = "VERSION", conflicts_with = "tool_image")]
     pub tool_version: Option<String>,
@@ -63,6 +67,7 @@ impl How {
             &self.runner_image,
         ];
         self.openshift
+            || self.cuda_graphs.is_some()
             || lists.iter().any(|it| !it.is_empty())
             || texts.iter().any(|it| it.is_some())
     }

@@ -70,7 +70,7 @@ pub fn gaps(summary: &Summary) -> Vec<String> {
     }
     if kernels().any(|kernel| kernel.name == Kernel::WHOLE_GRAPHS) {
         gaps.push(format!(
-            "{} were traced whole, which hides their kernels: record with --cuda-graphs kernels, or nsys's --cuda-graph-trace=node.",
+            "{} were traced whole, which hides their kernels: run or arm with --cuda-graphs kernels, or nsys's --cuda-graph-trace=node.",
             Kernel::WHOLE_GRAPHS
         ));
     }

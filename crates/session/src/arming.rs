@@ -18,7 +18,7 @@ use crate::wire::VOLUME;
 /// The Cluster Autoscaler keeps a node whose pod has an emptyDir that is not listed here.
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// The variable of the last init container that holds the [`Record`]. Not every template can have annotations.
-const RECORD: &str = "GPUPROF_ARMED";
+pub const RECORD: &str = "GPUPROF_ARMED";
 const MIB: f64 = (1 << 20) as f64;
 /// nsys on standby takes about 600 MB of the container's memory, most of it in each process that uses CUDA.
 const LEAST_MEMORY_MIB: f64 = 1024.0;
@@ -33,6 +33,8 @@ pub struct Arming<'a> {
     pub pull_secrets: &'a [String],
     /// What to put before the container's own command, or in place of one that it lacks.
     pub words: Vec<String>,
+    /// Whether captures show each kernel of a CUDA graph, which slows a server more.
+    pub graph_kernels: bool,
     /// The template's pod as admission would leave it, with the limits and secrets that it gains there.
     pub admitted: Option<&'a Value>,
     /// See [`armed::init_security`].
@@ -41,13 +43,15 @@ pub struct Arming<'a> {
     pub architecture: Option<&'a str>,
 }
 
-/// What disarming cannot tell from the armed template itself. Later releases must read it.
+/// What the armed template does not tell by itself. Later releases must read it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
     pub container: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub words: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub graph_kernels: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pull_secrets: Vec<String>,
     /// The fields that we added to which were null or empty, as opposed to absent.
@@ -84,6 +88,7 @@ pub fn arm(template: &Value, how: &Arming) -> Result<Value, String> {
     let mut record = Record {
         container: how.container.into(),
         words: how.words.clone(),
+        graph_kernels: how.graph_kernels,
         pull_secrets: missing_secrets(spec, as_run, how.pull_secrets),
         blanks: BTreeMap::new(),
     };

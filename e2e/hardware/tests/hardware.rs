@@ -102,8 +102,8 @@ fn with_result(archive: &Archive, holds: Option<bool>) -> Vec<Assumption> {
     let all = archive.visit.conclusions().into_values();
     all.filter(|it| it.holds == holds)
         .map(|it| it.assumption)
-        // How these come out depends on this machine's timing.
-        .filter(|name| holds.is_none() || ![ProbeIsQuick, StopSparesProgram].contains(name))
+        // How that comes out depends on this machine's timing.
+        .filter(|name| holds.is_none() || *name != ProbeIsQuick)
         .collect()
 }
 

@@ -116,10 +116,19 @@ impl ArmedPod {
 
     /// One whole capture. Its window ends by the program's launches, since a busy machine can stall it for seconds.
     pub fn capture(&self, session: &str, program: &Container) -> Result<Captured> {
+        self.capture_of(500, session, program)
+    }
+
+    pub fn capture_of(
+        &self,
+        launches: u64,
+        session: &str,
+        program: &Container,
+    ) -> Result<Captured> {
         let (mut gate, _) = self.attach(session, 3600, false)?;
         let mut stage = gate.record()?;
         if matches!(stage, Stage::Profiling { .. }) {
-            program.await_launches(500)?;
+            program.await_launches(launches)?;
             stage = gate.ask(&Request::Stop)?;
         }
         gate.finish(stage)

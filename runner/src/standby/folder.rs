@@ -5,7 +5,9 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use gpuprof_crds::options::{CudaGraphs, NsysOptions};
 use gpuprof_diagnosis::GpuProcess;
+use gpuprof_nsight::Resident;
 use gpuprof_session::wire::STANDBY_SOCKET;
 
 use crate::workspace::Workspace;
@@ -34,6 +36,19 @@ impl Folder {
 
     pub fn staging_error(&self) -> PathBuf {
         self.volume.join("staging-error")
+    }
+
+    /// The init container leaves this if the pod was armed to show the kernels of graphs.
+    pub fn graph_kernels(&self) -> PathBuf {
+        self.volume.join("graph-kernels")
+    }
+
+    pub fn options(&self) -> NsysOptions {
+        Resident::options(if self.graph_kernels().exists() {
+            CudaGraphs::Kernels
+        } else {
+            CudaGraphs::Whole
+        })
     }
 
     pub fn socket(&self) -> PathBuf {

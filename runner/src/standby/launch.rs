@@ -104,7 +104,7 @@ fn try_launch(folder: &Folder) -> Result<Launched> {
         folder.volume.clone().into(),
     );
     let mut command = resident.launch(
-        &Resident::options(),
+        &folder.options(),
         &[runner, "--dir".into(), volume, "hold-place".into()],
     )?;
     let log = File::create(folder.file("launch.log"))?;

@@ -70,8 +70,8 @@ impl Worker {
             ))
         });
         let mut worker = Self {
+            options: folder.options(),
             folder,
-            options: Resident::options(),
             resident,
             release: None,
             start: None,

@@ -23,12 +23,11 @@ pub fn deploy(cluster: &Cluster) -> Result<()> {
     }
     let mut command = armed::command_prefix();
     command.push("workload".into());
-    // It launches as often as the demo's server, and for the same reason.
     let mut main = json!({
         "name": "main",
         "image": images::WORKLOAD,
         "command": command,
-        "env": [{"name": "KERNELS", "value": "1000000000"}, {"name": "GAP_SECONDS", "value": "0.002"}],
+        "env": [{"name": "KERNELS", "value": "1000000000"}, {"name": "GAP_SECONDS", "value": "0.05"}],
         "resources": {"limits": {"nvidia.com/gpu": 1}},
         "securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}},
     });

@@ -34,11 +34,10 @@ impl Resident {
     pub const COLLECTED: &str = "Generating '";
 
     /// Any other API needs nsys's library preloaded, and then no process could start once nsys has died.
-    /// Tracing the kernels of graphs gives a `stop` one more way to crash a program that is launching.
-    pub fn options() -> NsysOptions {
+    pub fn options(graphs: CudaGraphs) -> NsysOptions {
         NsysOptions {
             trace: vec!["cuda".into(), "nvtx".into()],
-            cuda_graphs: Some(CudaGraphs::Whole),
+            cuda_graphs: Some(graphs),
             ..NsysOptions::default()
         }
     }

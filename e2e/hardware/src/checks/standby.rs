@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use gpuprof_crds::options::CudaGraphs;
 use gpuprof_nsight::Resident;
 
 use crate::assumption::Assumption::StopSparesProgram;
@@ -24,7 +25,8 @@ pub fn windows(bench: &Bench) -> Result<()> {
         tmp: std::env::temp_dir(),
         name: format!("gpuprof-hardware-{}", std::process::id()),
     };
-    let (options, report) = (Resident::options(), resident.tmp.join("window.nsys-rep"));
+    let options = Resident::options(CudaGraphs::Whole);
+    let report = resident.tmp.join("window.nsys-rep");
     let program = workload::program(&[
         "fp32=1",
         &format!("mark={}", parts::READY),

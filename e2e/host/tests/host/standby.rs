@@ -6,11 +6,13 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpuprof_diagnosis::{Code, Finding, GpuProcess};
+use gpuprof_session::arming::{self, Arming};
 use gpuprof_session::secrets::SecretVariables;
 use gpuprof_session::wire::{Request, Stage};
 use gpuprof_testbed::build::{self, Profile};
 use gpuprof_testbed::standby::{ArmedPod, Container};
 use gpuprof_testbed::{Host, Machine, Run, wait_until};
+use serde_json::{Value, json};
 
 const SECRETS: [&str; 2] = ["hf_Zq81xWv0Kp", "pw.Lc5Ne3Gd6H"];
 const ENDLESS: [&str; 2] = ["KERNELS=1000000000", "GAP_SECONDS=0.002"];
@@ -152,7 +154,6 @@ fn a_program_under_nsys_2025_1_is_captured_and_outlives_all_else() -> Result<()>
 }
 
 #[test]
-#[ignore = "its third stop can hang, as docs/sessions.md says"]
 fn a_program_under_nsys_2025_3_is_captured_and_outlives_all_else() -> Result<()> {
     is_captured_again_and_again_and_outlives_all_else("2025.3")
 }
@@ -160,6 +161,59 @@ fn a_program_under_nsys_2025_3_is_captured_and_outlives_all_else() -> Result<()>
 #[test]
 fn a_program_under_nsys_2026_1_is_captured_and_outlives_all_else() -> Result<()> {
     is_captured_again_and_again_and_outlives_all_else("2026.1")
+}
+
+/// CUPTI has three buffers on the GPU, and each capture's end takes one. A later capture must reuse them.
+#[test]
+fn a_program_that_launches_seldom_outlives_capture_after_capture() -> Result<()> {
+    let (host, pod) = pod(Some("2025.3"))?;
+    let mut server = pod.start(&host, &[ENDLESS[0], "GAP_SECONDS=0.1"], true, &["workload"])?;
+    server.await_line("running on")?;
+    for number in 1..=6 {
+        let (launches, _) = pod.capture_of(20, &number.to_string(), &server)?.unwrap();
+        assert!(launches > 0, "capture {number}");
+    }
+    server.await_launches(5)
+}
+
+#[test]
+fn the_kernels_of_a_graph_show_only_if_the_pod_was_armed_for_that() -> Result<()> {
+    let host = Host::start(&Machine::two_l20s().with_gpus(|gpu| gpu.compute_capability = (9, 0)))?;
+    let pod = ArmedPod::new(&Profile::Dev.program("gpuprof-runner")?, None)?;
+    for (graph_kernels, names) in [(false, &["fill"][..]), (true, &["fill", "scale", "shift"])] {
+        let template = json!({"spec": {"containers": [{"name": "main", "command": ["workload"]}]}});
+        let how = Arming {
+            container: "main",
+            graph_kernels,
+            ..Arming::default()
+        };
+        let armed = arming::arm(&template, &how).unwrap();
+        let variables = arming::items(&armed["spec"]["initContainers"][1]["env"]);
+        let mut stage = Command::new(pod.path().join("runner"));
+        stage.envs(variables.map(|it| (arming::name(it), it["value"].as_str().unwrap())));
+        stage.env("PATH", host.nsys()?.parent().unwrap());
+        stage
+            .arg("--dir")
+            .arg(pod.path())
+            .arg("stage-standby")
+            .text()?;
+
+        let variables = [&ENDLESS[..], &["GRAPH=1"]].concat();
+        let mut server = pod.start(&host, &variables, true, &["workload"])?;
+        server.await_line("running on")?;
+        let (_, files) = pod.capture("any", &server)?.unwrap();
+        let summary = files
+            .iter()
+            .find_map(|it| serde_json::from_slice::<Value>(it).ok());
+        let summary = summary.unwrap();
+        let mut found = Vec::from_iter(arming::items(&summary["kernels"]).map(arming::name));
+        found.sort();
+        assert_eq!(found, names);
+        server.await_launches(20)?;
+        server.signal(None, "TERM")?;
+        server.0.wait()?;
+    }
+    Ok(())
 }
 
 #[test]

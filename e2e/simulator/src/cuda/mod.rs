@@ -8,7 +8,7 @@ use std::ffi::{CString, c_void};
 
 use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::result as cuda;
-use cudarc::driver::sys::{self, CUctx_flags, CUdeviceptr, CUfunction};
+use cudarc::driver::sys::{self, CUctx_flags, CUdeviceptr, CUfunction, CUgraphExec, CUstream};
 
 pub const KERNELS: [&str; 3] = ["fill", "scale", "shift"];
 /// Named as NCCL's are, which a session must leave out.
@@ -107,13 +107,40 @@ impl Context {
     }
 
     pub fn launch_blocks(&self, name: &str, blocks: u32) -> Result<()> {
+        self.enqueue(name, blocks, cuda::stream::null())?;
+        cuda::ctx::synchronize().with_context(|| format!("{name} failed"))
+    }
+
+    /// Of its kernels after the first, in a row.
+    pub fn graph(&self) -> Result<CUgraphExec> {
+        let stream = cuda::stream::create(cuda::stream::StreamKind::NonBlocking)?;
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        let mut graph = std::ptr::null_mut();
+        // SAFETY: each handle comes from a call before it.
+        unsafe {
+            cuda::stream::begin_capture(stream, mode)?;
+            for (name, _) in self.kernels.iter().skip(1) {
+                self.enqueue(name, 1, stream)?;
+            }
+            let captured = cuda::stream::end_capture(stream)?;
+            sys::cuGraphInstantiateWithFlags(&mut graph, captured, 0).result()?;
+        }
+        Ok(graph)
+    }
+
+    pub fn launch_graph(&self, graph: CUgraphExec) -> Result<()> {
+        // SAFETY: no graph is ever released.
+        unsafe { sys::cuGraphLaunch(graph, cuda::stream::null()) }.result()?;
+        cuda::ctx::synchronize().context("the graph failed")
+    }
+
+    fn enqueue(&self, name: &str, blocks: u32, stream: CUstream) -> Result<()> {
         let kernel = self.kernels.iter().find(|(known, _)| *known == name);
         let (function, mut buffer) = (kernel.context("no such kernel")?.1, self.buffer);
         let mut parameters = [(&raw mut buffer).cast::<c_void>()];
-        let (grid, block, stream) = ((blocks, 1, 1), (THREADS, 1, 1), cuda::stream::null());
+        let (grid, block) = ((blocks, 1, 1), (THREADS, 1, 1));
         // SAFETY: the kernel takes one pointer, to a number for each of a block's threads.
         unsafe { cuda::launch_kernel(function, grid, block, 0, stream, &mut parameters) }
-            .and_then(|()| cuda::ctx::synchronize())
             .with_context(|| format!("{name} failed"))
     }
 

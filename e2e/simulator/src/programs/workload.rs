@@ -67,6 +67,7 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
         ranges.push(&CString::new(name)?);
     }
     let mark = |on| is_on("PROFILER_API").then(|| context.set_profiling(on));
+    let graph = is_on("GRAPH").then(|| context.graph()).transpose()?;
     mark(true).transpose()?;
     for (number, kernel) in names.iter().cycle().take(kernels).enumerate() {
         if number > 0 {
@@ -75,7 +76,10 @@ pub fn run(arguments: &[OsString]) -> Result<u8> {
         if let Some(folder) = std::env::var_os("LAUNCH_ON") {
             await_file(&Path::new(&folder).join(format!("launch-{}", number + 1)))?;
         }
-        context.launch_blocks(kernel, blocks[number % blocks.len()])?;
+        match graph {
+            Some(graph) if *kernel != names[0] => context.launch_graph(graph)?,
+            _ => context.launch_blocks(kernel, blocks[number % blocks.len()])?,
+        }
     }
     mark(false).transpose()?;
     if is_on("LEAVE_CHILD") {
