@@ -219,7 +219,21 @@ fn a_copy_works_alone_and_a_recording_that_was_left_behind_becomes_a_report() {
     nsys("2025.3").copy_to(dir.path()).unwrap();
     let copy = Nsys::find(Some(dir.path())).unwrap();
     assert_eq!(copy.release().unwrap().to_string(), "2025.3.1");
+    // Its first start fails, and puts the real one back.
+    let real = copy.path().with_extension("real");
+    fs::rename(copy.path(), &real).unwrap();
+    let script = r#"printf '#!/bin/sh\nmv "$0.real" "$0"; exit 1' >"$0"; chmod +x "$0""#;
+    let mut write = Command::new("sh");
+    assert!(
+        write
+            .args(["-c", script])
+            .arg(copy.path())
+            .status()
+            .unwrap()
+            .success()
+    );
     rehearse(&copy, json!({})).unwrap();
+    assert!(!real.exists());
     let host = dir.path().join("linux-desktop-glibc_2_11_3-x64");
     assert_needs_no_more_than_old_glibc(&host);
 

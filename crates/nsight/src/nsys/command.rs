@@ -123,11 +123,18 @@ impl Nsys {
             ..NsysOptions::default()
         };
         let tmp = tmp.join("rehearsal");
-        std::fs::create_dir_all(&tmp).map_err(Error::unusable(&tmp))?;
-        let result = self.rehearse_in(&options, &tmp);
-        // A recording that is left here must not pass for the real run's.
-        std::fs::remove_dir_all(&tmp).map_err(Error::unusable(&tmp))?;
-        result
+        let attempt = || {
+            std::fs::create_dir_all(&tmp).map_err(Error::unusable(&tmp))?;
+            let result = self.rehearse_in(&options, &tmp);
+            // A recording that is left here must not pass for the real run's.
+            std::fs::remove_dir_all(&tmp).map_err(Error::unusable(&tmp))?;
+            result
+        };
+        match attempt() {
+            // On a busy machine, a sound nsys can lose its daemon: "Connection reset by peer".
+            Err(Error::Broken { .. }) => attempt(),
+            result => result,
+        }
     }
 
     fn rehearse_in(&self, options: &NsysOptions, tmp: &Path) -> Result<(), Error> {
