@@ -22,7 +22,7 @@ use flags::{How, Subject};
   gpuprof arm sts/vllm --yes -- vllm serve    # for a container with no command
   gpuprof arm -f jobset.yaml | kubectl apply -f -
 
-An armed template stays as it is, unless flags say how to arm it anew.")]
+An armed template stays as it is, unless flags say how to arm it anew. It keeps the flags that you leave out.")]
 pub struct ArmArgs {
     #[command(flatten)]
     how: How,

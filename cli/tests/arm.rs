@@ -63,13 +63,21 @@ fn for_openshift_the_added_containers_name_no_user() {
 }
 
 #[test]
-fn the_choice_for_graphs_stays_until_another_is_made() {
-    let arm = |flags: &str, text: &str| printed(gpuprof(&format!("{ARM} {flags}-- entry"), text));
-    let (whole, kernels) = (arm("", MANIFESTS), arm("--cuda-graphs kernels ", MANIFESTS));
+fn arming_anew_keeps_the_flags_that_are_left_out() {
+    let all = |tool: &str, graphs: &str| {
+        let flags = "--runner-image ours --pull-secret mine --openshift";
+        let line = format!("arm {flags} --tool-image {tool} --cuda-graphs {graphs} -- entry");
+        printed(gpuprof(&line, MANIFESTS))
+    };
+    let (whole, kernels) = (all("nsys", "whole"), all("nsys", "kernels"));
     assert!(kernels.contains("graphKernels") && !whole.contains("graphKernels"));
-    assert_eq!(arm("--cuda-graphs kernels ", &whole), kernels);
-    assert_eq!(arm("", &kernels), kernels);
-    assert_eq!(arm("--cuda-graphs whole ", &kernels), whole);
+    for (line, before, after) in [
+        ("arm --cuda-graphs kernels", &whole, &kernels),
+        ("arm --cuda-graphs whole", &kernels, &whole),
+        ("arm --tool-image other", &kernels, &all("other", "kernels")),
+    ] {
+        assert_eq!(&printed(gpuprof(line, before)), after, "{line}");
+    }
     let disarmed = printed(gpuprof("disarm", &kernels));
     assert_eq!(by_kubectl(&disarmed), by_kubectl(MANIFESTS));
 }

@@ -39,7 +39,7 @@ pub fn stage(volume: &Path) {
     let record = std::env::var(RECORD).unwrap_or_default();
     let record: Record = serde_json::from_str(&record).unwrap_or_default();
     let copy = || {
-        if record.graph_kernels {
+        if record.choices.graph_kernels {
             std::fs::write(folder.graph_kernels(), "")?;
         }
         anyhow::Ok(Nsys::find(None)?.copy_to(&folder.tool())?)

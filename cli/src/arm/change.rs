@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result, anyhow};
 use gpuprof_crds::{is_gpu_resource, quantity};
-use gpuprof_session::arming::{self, Arming, items, name, words};
+use gpuprof_session::arming::{self, Arming, Choices, items, name, words};
 use serde_json::Value;
 
 use super::flags::How;
-use crate::flags::CudaGraphs;
 
 /// KubeRay makes a container's command into the first step of a script that starts Ray, unless the command has the
 /// words `ray start`. This is the same script, which so comes under nsys as a whole.
@@ -33,7 +32,7 @@ pub struct Change<'a> {
     pub plain: Value,
     pub container: String,
     words: Vec<String>,
-    graph_kernels: bool,
+    pub choices: Choices,
 }
 
 impl<'a> Change<'a> {
@@ -70,9 +69,7 @@ impl<'a> Change<'a> {
             plain,
             container,
             words,
-            graph_kernels: (how.cuda_graphs).map_or(earlier.graph_kernels, |it| {
-                matches!(it, CudaGraphs::Kernels)
-            }),
+            choices: how.over(earlier.choices),
         };
         change.armed(&Images::default(), None)?;
         Ok(change)
@@ -91,7 +88,7 @@ impl<'a> Change<'a> {
             tool_image: &images.tool,
             pull_secrets: &images.pull_secrets,
             words: self.words.clone(),
-            graph_kernels: self.graph_kernels,
+            choices: self.choices.clone(),
             admitted,
             openshift: images.openshift,
             architecture: images.architecture.as_deref(),

@@ -21,7 +21,7 @@ const TRAINERS_COMMAND: &str = "/spec/trainer/command";
 
 pub async fn arm(file: Option<&Path>, how: &How, connection: &ClusterFlags) -> Result<Answer> {
     let mut objects = read(file)?;
-    let mut finder = Finder::new(how, connection);
+    let mut finder = Finder::new(connection);
     let mut notes = Vec::new();
     for object in &mut objects {
         for place in places(object) {
@@ -31,7 +31,7 @@ pub async fn arm(file: Option<&Path>, how: &How, connection: &ClusterFlags) -> R
             } else if is_wanted(&template, how) {
                 let change = change(object, &template, how);
                 let change = change.with_context(|| format!("cannot arm {title}"))?;
-                let images = finder.find(&template, false).await?;
+                let images = finder.find(&template, &change.choices, false).await?;
                 place.write(object, change.armed(&images, None)?);
                 notes.push(format!("Armed container {} of {title}.", change.container));
             }

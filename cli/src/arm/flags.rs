@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
+use gpuprof_session::arming::Choices;
 
 use super::target::Target;
 use crate::cluster::ClusterFlags;
@@ -57,6 +58,26 @@ pub struct How {
 }
 
 impl How {
+    /// These flags, and where they are silent those that a template was armed with.
+    pub fn over(&self, earlier: Choices) -> Choices {
+        let (tool_version, tool_image) = match (&self.tool_version, &self.tool_image) {
+            (None, None) => (earlier.tool_version, earlier.tool_image),
+            (version, image) => (version.clone(), image.clone()),
+        };
+        let shows_kernels = |it| matches!(it, CudaGraphs::Kernels);
+        Choices {
+            graph_kernels: (self.cuda_graphs).map_or(earlier.graph_kernels, shows_kernels),
+            tool_version,
+            tool_image,
+            runner_image: self.runner_image.clone().or(earlier.runner_image),
+            pull_secrets: match &self.pull_secret[..] {
+                [] => earlier.pull_secrets,
+                given => given.into(),
+            },
+            openshift: self.openshift || earlier.openshift,
+        }
+    }
+
     /// Whether any flag says how to arm.
     pub fn is_given(&self) -> bool {
         let lists = [&self.command, &self.pull_secret];

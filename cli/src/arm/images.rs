@@ -2,32 +2,30 @@
 
 use anyhow::{Context, Result, bail};
 use gpuprof_crds::{PreviewImages, ProfilingSession};
+use gpuprof_session::arming::Choices;
 use kube::{Client, Resource};
 use serde_json::{Value, json};
 
 use super::change::Images;
-use super::flags::How;
 use crate::cluster::{self, ClusterFlags};
 use crate::output;
 use crate::run::dry_run;
 use crate::session::{self, Sessions};
 
 pub struct Finder<'a> {
-    how: &'a How,
     connection: &'a ClusterFlags,
-    /// By nodeSelector.
+    /// By the session's spec that asked.
     answers: Vec<(Value, PreviewImages)>,
     openshift: bool,
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(how: &'a How, connection: &'a ClusterFlags) -> Self {
+    pub fn new(connection: &'a ClusterFlags) -> Self {
         let answers = Vec::new();
         Self {
-            how,
             connection,
             answers,
-            openshift: how.openshift,
+            openshift: false,
         }
     }
 
@@ -39,15 +37,20 @@ impl<'a> Finder<'a> {
     }
 
     /// `knows_account` if the secrets of the pod's service account are known, and so can be kept.
-    pub async fn find(&mut self, template: &Value, knows_account: bool) -> Result<Images> {
-        let (how, spec) = (self.how, &template["spec"]);
+    pub async fn find(
+        &mut self,
+        template: &Value,
+        how: &Choices,
+        knows_account: bool,
+    ) -> Result<Images> {
+        let spec = &template["spec"];
         let chart = if how.runner_image.is_some() && how.tool_image.is_some() {
             PreviewImages::default()
         } else {
-            let answer = self.ask(&spec["nodeSelector"]).await;
+            let answer = self.ask(&spec["nodeSelector"], how).await;
             answer.context("cannot find the images to arm with, which --runner-image and --tool-image can give")?
         };
-        let mut pull_secrets = how.pull_secret.clone();
+        let mut pull_secrets = how.pull_secrets.clone();
         if pull_secrets.is_empty() && (knows_account || spec["imagePullSecrets"][0].is_object()) {
             pull_secrets = chart.pull_secrets;
         } else if pull_secrets.is_empty() && !chart.pull_secrets.is_empty() {
@@ -60,23 +63,23 @@ impl<'a> Finder<'a> {
             runner: how.runner_image.clone().unwrap_or(chart.runner),
             tool: how.tool_image.clone().or(chart.tool).unwrap_or_default(),
             pull_secrets,
-            openshift: self.openshift,
+            openshift: self.openshift || how.openshift,
             architecture: chart.architecture.filter(|_| how.runner_image.is_none()),
         })
     }
 
     /// A tenant can read neither the chart nor the nodes, so the operator is asked through a dry run.
-    async fn ask(&mut self, selector: &Value) -> Result<PreviewImages> {
-        if let Some((_, known)) = self.answers.iter().find(|(asked, _)| asked == selector) {
-            return Ok(known.clone());
-        }
+    async fn ask(&mut self, selector: &Value, how: &Choices) -> Result<PreviewImages> {
         let container = json!({"name": "main", "image": "none", "command": ["none"]});
         let pod = json!({"containers": [container], "nodeSelector": selector.as_object().cloned().unwrap_or_default()});
         let mut spec = json!({"nsys": {}, "template": {"spec": pod}});
-        match (&self.how.tool_version, &self.how.tool_image) {
+        match (&how.tool_version, &how.tool_image) {
             (Some(version), _) => spec["tool"] = json!({"version": version}),
             (_, Some(image)) => spec["tool"] = json!({"image": image}),
             _ => {}
+        }
+        if let Some((_, known)) = self.answers.iter().find(|(asked, _)| *asked == spec) {
+            return Ok(known.clone());
         }
         let question = json!({"apiVersion": ProfilingSession::api_version(&()), "kind": ProfilingSession::kind(&()), "spec": spec});
         let sessions = Sessions::connect(self.connection).await?;
@@ -90,7 +93,7 @@ impl<'a> Finder<'a> {
             let cause = preview.cause.as_ref().map(output::finding);
             bail!("the chart has no such nsys\n{}", cause.unwrap_or_default());
         }
-        self.answers.push((selector.clone(), images.clone()));
+        self.answers.push((spec, images.clone()));
         Ok(images)
     }
 }

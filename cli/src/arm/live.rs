@@ -10,7 +10,7 @@ use kube::api::{DeleteParams, ListParams, Preconditions};
 use serde_json::{Value, json};
 
 use super::change::Change;
-use super::check::try_pod;
+use super::check::{try_images, try_pod};
 use super::flags::{How, Subject};
 use super::images::Finder;
 use super::rollout::{self, Progress};
@@ -22,6 +22,14 @@ use crate::{cluster, invocation};
 /// For a template that others keep changing.
 const ATTEMPTS: usize = 5;
 const POLL: Duration = Duration::from_secs(1);
+const OTHER_IMAGES: &str = "--runner-image, --tool-image and --pull-secret can give other images.";
+
+/// A template that `arm` has changed.
+struct Replaced {
+    before: Value,
+    /// The whole workload, as it was stored.
+    after: Value,
+}
 
 struct Work<'a> {
     client: Client,
@@ -41,15 +49,12 @@ pub async fn arm(target: &Target, subject: &Subject, how: &How) -> Result<Answer
     let mut work = Work::new(target, subject).await?;
     let earlier_pods = work.pods(&target::selection(&work.get().await?)?).await;
     let earlier_pods = earlier_pods.map_err(cluster::explain)?;
-    if !work
-        .arm(how)
-        .await
-        .with_context(|| format!("cannot arm {target}"))?
-    {
+    let armed = work.arm(how).await;
+    let Some(replaced) = armed.with_context(|| format!("cannot arm {target}"))? else {
         work.screen.say(&format!("{target} is armed already."));
         return Ok(Answer::Fine);
-    }
-    match work.follow(Some(&earlier_pods)).await? {
+    };
+    match work.follow(true, Some(&earlier_pods)).await? {
         Ending::Over(Answer::Fine) => {
             let capture = work.command("capture");
             work.screen
@@ -63,11 +68,11 @@ pub async fn arm(target: &Target, subject: &Subject, how: &How) -> Result<Answer
         }
         Ending::Stuck(why) => {
             work.screen.step(Mark::Failed, "Rollout", &why);
-            work.screen.say("Disarming it again. --runner-image, --tool-image and --pull-secret can give other images.");
-            work.disarm()
-                .await
-                .with_context(|| format!("{target} is still armed"))?;
-            work.follow(None).await?;
+            work.screen
+                .say(&format!("Changing it back. {OTHER_IMAGES}"));
+            let undone = work.undo(&replaced).await;
+            let is_armed = undone.with_context(|| format!("{target} is still armed"))?;
+            work.follow(is_armed, None).await?;
             Ok(Answer::Bad)
         }
     }
@@ -83,7 +88,7 @@ pub async fn disarm(target: &Target, subject: &Subject) -> Result<Answer> {
         work.screen.say(&format!("{target} is not armed."));
         return Ok(Answer::Fine);
     }
-    match work.follow(None).await? {
+    match work.follow(false, None).await? {
         Ending::Over(answer) => Ok(answer),
         Ending::Stuck(why) => bail!(why),
     }
@@ -100,16 +105,16 @@ impl<'a> Work<'a> {
         })
     }
 
-    /// Returns whether that changed the template.
-    async fn arm(&mut self, how: &How) -> Result<bool> {
+    /// None if the template stays as it is.
+    async fn arm(&mut self, how: &How) -> Result<Option<Replaced>> {
         let (client, target) = (self.client.clone(), self.target);
-        let mut finder = Finder::new(how, &self.subject.connection);
+        let mut finder = Finder::new(&self.subject.connection);
         finder.look_for_openshift(&client).await?;
         for _ in 0..ATTEMPTS {
             let seen = self.get().await?;
             let template = &seen["spec"]["template"];
             if arming::is_armed(template) && !how.is_given() {
-                return Ok(false);
+                return Ok(None);
             }
             check_unowned(&seen, "arm")?;
             let change = Change::of(template, how, false)?;
@@ -119,14 +124,16 @@ impl<'a> Work<'a> {
                 change.container
             );
             let plain_pod = try_pod(&client, &seen, &change.plain).await?;
-            let images = finder.find(template, plain_pod.is_ok()).await?;
+            let images = finder
+                .find(template, &change.choices, plain_pod.is_ok())
+                .await?;
             let armed = change.armed(&images, plain_pod.as_ref().ok())?;
             // Only with the server's defaults can it be compared.
             match target
                 .replace_template(&client, &seen, &armed, true)
                 .await?
             {
-                Some(tried) if tried["spec"]["template"] == *template => return Ok(false),
+                Some(tried) if tried["spec"]["template"] == *template => return Ok(None),
                 Some(_) => {}
                 None => continue,
             }
@@ -142,15 +149,37 @@ impl<'a> Work<'a> {
                 "Container {} will start under nsys from {}, which takes about 600 MB of its memory for each process that uses CUDA.",
                 change.container, images.tool
             ))?;
-            if target
-                .replace_template(&client, &seen, &armed, false)
-                .await?
-                .is_some()
-            {
-                return Ok(true);
+            self.screen.step(
+                Mark::Waiting,
+                "Images",
+                "starting them in a pod of their own",
+            );
+            match try_images(&client, &seen, &armed, &images, self.subject.timeout).await {
+                Ok(Ok(())) => self.screen.step(Mark::Done, "Images", "both start"),
+                Ok(Err(why)) => {
+                    bail!("its images do not start, so nothing was changed: {why}\n{OTHER_IMAGES}")
+                }
+                Err(why) => self
+                    .screen
+                    .step(Mark::Done, "Images", &format!("not tried: {why:#}")),
+            }
+            let stored = target.replace_template(&client, &seen, &armed, false);
+            if let Some(after) = stored.await? {
+                let before = template.clone();
+                return Ok(Some(Replaced { before, after }));
             }
         }
         bail!("something else keeps changing its pod template")
+    }
+
+    /// Puts the last template back, which restarts no pod that still has it. If another has changed the new one
+    /// meanwhile, disarms that. Returns whether the workload is left armed.
+    async fn undo(&mut self, Replaced { before, after }: &Replaced) -> Result<bool> {
+        let stored = (self.target).replace_template(&self.client, after, before, false);
+        match stored.await? {
+            Some(_) => Ok(arming::is_armed(before)),
+            None => self.disarm().await.map(|_| false),
+        }
     }
 
     /// Returns whether that changed the template.
@@ -194,11 +223,11 @@ impl<'a> Work<'a> {
     }
 
     /// After arming, takes the pods that were there before, whose troubles are not this rollout's.
-    async fn follow(&self, earlier_pods: Option<&[Value]>) -> Result<Ending> {
+    async fn follow(&self, is_armed: bool, earlier_pods: Option<&[Value]>) -> Result<Ending> {
         let started = Instant::now();
         let selection = target::selection(&self.get().await?)?;
         loop {
-            let progress = match self.look(&selection, earlier_pods).await {
+            let progress = match self.look(&selection, is_armed, earlier_pods).await {
                 Ok(Ok(progress)) => progress,
                 Ok(Err(why)) => return Ok(Ending::Stuck(why)),
                 Err(error) if matches!(&error, kube::Error::Api(it) if it.code < 429) => {
@@ -237,10 +266,11 @@ impl<'a> Work<'a> {
     async fn look(
         &self,
         selection: &ListParams,
+        is_armed: bool,
         earlier_pods: Option<&[Value]>,
     ) -> kube::Result<Result<Progress, String>> {
         let workload = self.target.get(&self.client).await?;
-        if arming::is_armed(&workload["spec"]["template"]) != earlier_pods.is_some() {
+        if arming::is_armed(&workload["spec"]["template"]) != is_armed {
             return Ok(Ok(Progress::Failed("something else has changed the template back, as a GitOps tool would: change its manifest with -f".into())));
         }
         let uid = |object: &Value| object["metadata"]["uid"].as_str().map(str::to_owned);

@@ -64,6 +64,12 @@ pub fn progress(workload: &Value) -> Progress {
 
 /// Why an armed pod cannot get past one of our init containers, once the kubelet has begun to back off.
 pub fn stuck(pod: &Value) -> Option<String> {
+    let counts = arming::is_armed(pod) && pod["metadata"]["deletionTimestamp"].is_null();
+    counts.then(|| backs_off(pod))?
+}
+
+/// The same for any pod that has containers by those names.
+pub fn backs_off(pod: &Value) -> Option<String> {
     const LASTING: [&str; 7] = [
         "ImagePullBackOff",
         "ErrImageNeverPull",
@@ -73,10 +79,8 @@ pub fn stuck(pod: &Value) -> Option<String> {
         "CreateContainerError",
         "CrashLoopBackOff",
     ];
-    if !arming::is_armed(pod) || !pod["metadata"]["deletionTimestamp"].is_null() {
-        return None;
-    }
-    let all = items(&pod["status"]["initContainerStatuses"]);
+    let lists = ["initContainerStatuses", "containerStatuses"].into_iter();
+    let all = lists.flat_map(|list| items(&pod["status"][list]));
     all.filter(|it| INIT_CONTAINERS.contains(&name(it)))
         .find_map(|status| {
             let waiting = &status["state"]["waiting"];

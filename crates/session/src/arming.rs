@@ -33,8 +33,7 @@ pub struct Arming<'a> {
     pub pull_secrets: &'a [String],
     /// What to put before the container's own command, or in place of one that it lacks.
     pub words: Vec<String>,
-    /// Whether captures show each kernel of a CUDA graph, which slows a server more.
-    pub graph_kernels: bool,
+    pub choices: Choices,
     /// The template's pod as admission would leave it, with the limits and secrets that it gains there.
     pub admitted: Option<&'a Value>,
     /// See [`armed::init_security`].
@@ -50,13 +49,36 @@ pub struct Record {
     pub container: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub words: Vec<String>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub graph_kernels: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub choices: Choices,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pull_secrets: Vec<String>,
     /// The fields that we added to which were null or empty, as opposed to absent.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     blanks: BTreeMap<String, Value>,
+}
+
+/// What the user has asked for. Arming anew keeps each until another is given.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Choices {
+    /// Whether captures show each kernel of a CUDA graph, which slows a server more.
+    #[serde(skip_serializing_if = "is_default")]
+    pub graph_kernels: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tool_version: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tool_image: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub runner_image: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pull_secrets: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub openshift: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 pub fn is_armed(template: &Value) -> bool {
@@ -88,7 +110,7 @@ pub fn arm(template: &Value, how: &Arming) -> Result<Value, String> {
     let mut record = Record {
         container: how.container.into(),
         words: how.words.clone(),
-        graph_kernels: how.graph_kernels,
+        choices: how.choices.clone(),
         pull_secrets: missing_secrets(spec, as_run, how.pull_secrets),
         blanks: BTreeMap::new(),
     };
