@@ -4,6 +4,7 @@
 mod api;
 mod armed;
 pub mod build;
+mod cgroup;
 mod cluster;
 mod collectors;
 mod command;
@@ -24,6 +25,7 @@ mod wait;
 use gpuprof_oci as oci;
 
 pub use api::GPUPROF as GPUPROF_API;
+pub use cgroup::MemoryCgroup;
 pub use cluster::Cluster;
 pub use collectors::HostCollector;
 pub use command::Run;

@@ -99,12 +99,16 @@ impl ArmedPod {
         Ok(Container(piped.stderr(Stdio::piped()).spawn()?))
     }
 
+    pub fn connect(&self) -> Result<Gate> {
+        let stream = UnixStream::connect(self.path().join(STANDBY_SOCKET))?;
+        stream.set_read_timeout(Some(Duration::from_secs(180)))?;
+        Ok(Gate(BufReader::new(stream)))
+    }
+
     /// Connects as the agent does, and returns the first stage that the pod tells.
     pub fn attach(&self, session: &str, seconds: u32, gpu_metrics: bool) -> Result<(Gate, Stage)> {
         wait_until("the armed pod answers", 60, || {
-            let stream = UnixStream::connect(self.path().join(STANDBY_SOCKET))?;
-            stream.set_read_timeout(Some(Duration::from_secs(180)))?;
-            let (mut gate, session) = (Gate(BufReader::new(stream)), session.into());
+            let (mut gate, session) = (self.connect()?, session.into());
             let stage = gate.ask(&Request::Attach(Window {
                 session,
                 seconds,

@@ -46,19 +46,23 @@ pub fn serve(volume: &Path) -> Result<()> {
     gate::listen(&folder.socket(), sender)?;
 
     let (start, mut machine) = (Instant::now(), Standby::default());
-    let mut agent: Option<UnixStream> = None;
+    // A connection is told nothing before it attaches, or it would hear a stage twice.
+    let (mut newcomer, mut agent): (Option<UnixStream>, Option<UnixStream>) = (None, None);
     loop {
         let wait = if machine.is_idle() { IDLE_TICK } else { TICK };
         let event = match inputs.recv_timeout(wait) {
             Ok(Input::Connected(stream)) => {
-                agent = Some(stream);
+                newcomer = Some(stream);
                 continue;
             }
             Ok(Input::Disconnected) => {
-                agent = None;
+                (newcomer, agent) = (None, None);
                 Event::AgentLeft
             }
-            Ok(Input::Event(runner::Event::Request(request))) => Event::Request(request),
+            Ok(Input::Event(runner::Event::Request(request))) => {
+                agent = newcomer.take().or(agent);
+                Event::Request(request)
+            }
             Ok(Input::Standby(event)) => event,
             _ => Event::Tick,
         };

@@ -6,12 +6,12 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpuprof_diagnosis::{Code, Finding, GpuProcess};
-use gpuprof_session::arming::{self, Arming};
+use gpuprof_session::arming::{self, Arming, Choices};
 use gpuprof_session::secrets::SecretVariables;
-use gpuprof_session::wire::{Request, Stage};
+use gpuprof_session::wire::{Request, Stage, Window};
 use gpuprof_testbed::build::{self, Profile};
 use gpuprof_testbed::standby::{ArmedPod, Container};
-use gpuprof_testbed::{Host, Machine, Run, wait_until};
+use gpuprof_testbed::{Host, Machine, MemoryCgroup, Run, wait_until};
 use serde_json::{Value, json};
 
 const SECRETS: [&str; 2] = ["hf_Zq81xWv0Kp", "pw.Lc5Ne3Gd6H"];
@@ -184,7 +184,10 @@ fn the_kernels_of_a_graph_show_only_if_the_pod_was_armed_for_that() -> Result<()
         let template = json!({"spec": {"containers": [{"name": "main", "command": ["workload"]}]}});
         let how = Arming {
             container: "main",
-            graph_kernels,
+            choices: Choices {
+                graph_kernels,
+                ..Choices::default()
+            },
             ..Arming::default()
         };
         let armed = arming::arm(&template, &how).unwrap();
@@ -213,6 +216,75 @@ fn the_kernels_of_a_graph_show_only_if_the_pod_was_armed_for_that() -> Result<()
         server.signal(None, "TERM")?;
         server.0.wait()?;
     }
+    Ok(())
+}
+
+#[test]
+fn an_agent_that_returns_as_the_window_ends_hears_each_stage_once() -> Result<()> {
+    let (host, pod) = pod(Some("2025.1"))?;
+    let server = serve(&host, &pod)?;
+    let (mut gate, _) = pod.attach("any", 3600, false)?;
+    gate.record()?;
+    server.await_launches(500)?;
+    gate.send(&Request::Stop)?;
+    let mut gate = pod.connect()?;
+    await_report(&pod)?;
+    let (session, seconds, gpu_metrics) = ("any".into(), 3600, false);
+    let stage = gate.ask(&Request::Attach(Window {
+        session,
+        seconds,
+        gpu_metrics,
+    }))?;
+    assert!(matches!(stage, Stage::Ended { .. }), "{stage:?}");
+    let stage = gate.ask(&Request::Pack)?;
+    assert!(matches!(stage, Stage::Packed { .. }), "{stage:?}");
+    Ok(())
+}
+
+fn await_report(pod: &ArmedPod) -> Result<()> {
+    wait_until("nsys has written its report", 120, || {
+        let log = fs::read_to_string(pod.path().join("standby/command.log"))?;
+        ensure!(log.contains("Generated:"), "{log}");
+        Ok(())
+    })
+}
+
+#[test]
+fn workers_that_come_and_go_leave_nothing_on_the_disk() -> Result<()> {
+    let (host, pod) = pod(Some("2025.3"))?;
+    let script = "workload; echo waiting; read line; workload; workload; echo done; exec sleep 600";
+    let mut server = pod.start(&host, &["RUN_SECONDS=0"], true, &["sh", "-c", script])?;
+    server.await_line("waiting")?;
+    let idle = disk(&pod)?;
+    drop(server.0.stdin.take());
+    server.await_line("done")?;
+    await_disk(&pod, &idle)
+}
+
+#[test]
+fn a_capture_is_given_up_before_the_container_runs_out_of_memory() -> Result<()> {
+    let cgroup = MemoryCgroup::new()?;
+    let (host, mut pod) = pod(Some("2025.3"))?;
+    pod.user = 0;
+    let script = format!(
+        "{} && exec /mnt/runner --dir /mnt standby -- workload",
+        cgroup.entry()
+    );
+    let mut server = pod.start(&host, &ENDLESS, false, &["sh", "-c", &script])?;
+    server.await_line("running on")?;
+
+    cgroup.leave_mib(200)?;
+    assert_eq!(refusal(&pod, "first", &server)?.code, Code::OUT_OF_MEMORY);
+    cgroup.leave_mib(4000)?;
+    let (mut gate, _) = pod.attach("second", 3600, false)?;
+    gate.record()?;
+    server.await_launches(500)?;
+    let stage = gate.ask(&Request::Stop)?;
+    await_report(&pod)?;
+    cgroup.leave_mib(80)?;
+    assert_eq!(gate.finish(stage)?.unwrap_err().code, Code::OUT_OF_MEMORY);
+    cgroup.leave_mib(4000)?;
+    assert!(pod.capture("third", &server)?.unwrap().0 > 0);
     Ok(())
 }
 
@@ -331,6 +403,13 @@ fn the_program_runs_with_no_nsys_or_an_unfit_one_and_a_capture_says_why() -> Res
     fs::create_dir(nsys.parent().unwrap())?;
     Command::new("cp").arg("/bin/false").arg(&nsys).text()?;
     check("does not work here")?;
+
+    let hangs = "int pause(void); int main(void) { pause(); }";
+    Command::new("cc")
+        .args(["-xc", "-", "-o"])
+        .arg(&nsys)
+        .text_with(hangs)?;
+    check("had not started after 20 s")?;
 
     let mut stage = Command::new(pod.path().join("runner"));
     stage

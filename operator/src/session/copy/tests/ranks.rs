@@ -176,7 +176,9 @@ fn one_rank_of_several_is_refused_and_alone_is_a_whole_job() {
         ),
     ] {
         let pod = pod(owner, env, command);
-        assert_refused(of(&pod, "{}"), &Code::ONE_RANK_OF_MANY, "--alone");
+        for way_out in ["--alone", "gpuprof capture"] {
+            assert_refused(of(&pod, "{}"), &Code::ONE_RANK_OF_MANY, way_out);
+        }
         let (template, _) = of(&pod, "{alone: true}").unwrap();
         assert_eq!(program(&template), (alone_env.into(), alone_command.into()));
         of(&template, "{}").unwrap();
