@@ -49,7 +49,7 @@ pub async fn arm(target: &Target, subject: &Subject, how: &How) -> Result<Answer
     let mut work = Work::new(target, subject).await?;
     let earlier_pods = work.pods(&target::selection(&work.get().await?)?).await;
     let earlier_pods = earlier_pods.map_err(cluster::explain)?;
-    let armed = work.arm(how).await;
+    let armed = work.arm(how, &earlier_pods).await;
     let Some(replaced) = armed.with_context(|| format!("cannot arm {target}"))? else {
         work.screen.say(&format!("{target} is armed already."));
         return Ok(Answer::Fine);
@@ -106,7 +106,7 @@ impl<'a> Work<'a> {
     }
 
     /// None if the template stays as it is.
-    async fn arm(&mut self, how: &How) -> Result<Option<Replaced>> {
+    async fn arm(&mut self, how: &How, pods: &[Value]) -> Result<Option<Replaced>> {
         let (client, target) = (self.client.clone(), self.target);
         let mut finder = Finder::new(&self.subject.connection);
         finder.look_for_openshift(&client).await?;
@@ -154,14 +154,19 @@ impl<'a> Work<'a> {
                 "Images",
                 "starting them in a pod of their own",
             );
-            match try_images(&client, &seen, &armed, &images, self.subject.timeout).await {
+            // Another node may have another architecture, or reach other registries.
+            let mut placed = armed.clone();
+            if let Some(node) = pods.iter().find_map(|it| it["spec"].get("nodeName")) {
+                placed["spec"]["nodeName"] = node.clone();
+            }
+            match try_images(&client, &seen, &placed, &images, self.subject.timeout).await {
                 Ok(Ok(())) => self.screen.step(Mark::Done, "Images", "both start"),
                 Ok(Err(why)) => {
                     bail!("its images do not start, so nothing was changed: {why}\n{OTHER_IMAGES}")
                 }
                 Err(why) => self
                     .screen
-                    .step(Mark::Done, "Images", &format!("not tried: {why:#}")),
+                    .say(&format!("The images could not be tried first: {why:#}")),
             }
             let stored = target.replace_template(&client, &seen, &armed, false);
             if let Some(after) = stored.await? {
