@@ -7,5 +7,7 @@ case "${CARGO_BIN_NAME:-} $*" in
   gpuprof-runner\ *--crate-type\ bin* | gpuprof-undo\ *--crate-type\ bin*)
     exec "$@" -C target-feature=+crt-static -C panic=abort
     ;;
+  # The agent starts itself for each probe, and would spend most of that time on relocations.
+  gpuprof-agent\ *--crate-type\ bin*) exec "$@" -C relocation-model=static ;;
   *) exec "$@" ;;
 esac

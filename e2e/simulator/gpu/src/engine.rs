@@ -26,7 +26,8 @@ const KERNEL_POINTER: u32 = 0x31c;
 const KERNEL_WORDS: u32 = 0x320;
 const OLD_REPORT_EXECUTE: u32 = 0x1b0c;
 
-/// Starts the thread that serves the channels. It looks less often the longer nothing comes.
+/// Starts the thread that serves the channels, for work that libcuda does not wait for in a call
+/// that we replace. It looks less often the longer nothing comes.
 pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
@@ -82,13 +83,18 @@ impl Channel {
         }
     }
 
+    /// The address of the entry that comes next.
+    pub fn slot(&self) -> u64 {
+        self.ring + u64::from(self.position) * 8
+    }
+
     /// Returns whether there was any work. The doorbell is a plain store, which nothing can see.
     /// So used entries are zeroed, and one that is not zero is new.
     pub fn serve(&mut self, count_buffer: Option<u64>) -> bool {
         const SET_ADDRESS_TOP: u64 = 4;
         let mut worked = false;
         loop {
-            let slot = self.ring + u64::from(self.position) * 8;
+            let slot = self.slot();
             let entry = memory::peek(slot).map_or(0, u64::from_le_bytes);
             let (low, length) = (bits(entry, 31, 2) << 2, bits(entry, 62, 42));
             // The two halves of an entry are stored one after the other.

@@ -22,7 +22,7 @@ const UVM_MAJOR: u32 = 511;
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: u64) -> c_int {
     let (number, is_nvidias) = (request as u8, request >> 8 & 0xff == NVIDIA_IOCTL);
     if is_nvidias && objects::is_idle_poll(number, argument) {
-        return 0;
+        return sched_yield();
     }
     // SAFETY: the caller's own call.
     let result = unsafe { libc::syscall(libc::SYS_ioctl, fd, request, argument) } as c_int;
@@ -38,6 +38,16 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: u64) -> c_int 
     // SAFETY: the pointer is to this thread's errno.
     unsafe { *libc::__errno_location() = error };
     result
+}
+
+/// libcuda yields while it waits for the GPU, so its thread may as well do the work.
+#[unsafe(no_mangle)]
+extern "C" fn sched_yield() -> c_int {
+    if objects::try_serve() {
+        return 0;
+    }
+    // SAFETY: the caller's own call.
+    unsafe { libc::syscall(libc::SYS_sched_yield) as c_int }
 }
 
 /// libcuda polls this file for the GPU's faults. A zero device is always ready, which would read

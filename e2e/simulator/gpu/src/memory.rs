@@ -19,6 +19,16 @@ pub fn file(name: &CStr) -> File {
 }
 
 fn transfer(from: u64, to: u64, length: usize) -> bool {
+    gather(&[from], to, length)
+}
+
+/// Copies `length` bytes from each of the addresses, one after the other.
+fn gather(from: &[u64], to: u64, length: usize) -> bool {
+    let span = |&address: &u64| libc::iovec {
+        iov_base: address as *mut c_void,
+        iov_len: length,
+    };
+    let (spans, length) = (Vec::from_iter(from.iter().map(span)), from.len() * length);
     /// By process, since a forked child must not share it.
     static BOUNCE: Mutex<(u32, i32)> = Mutex::new((0, -1));
     let mut bounce = BOUNCE.lock().unwrap_or_else(PoisonError::into_inner);
@@ -27,7 +37,7 @@ fn transfer(from: u64, to: u64, length: usize) -> bool {
     }
     // SAFETY: each span is either a slice of the caller's or one that libcuda gave the GPU.
     unsafe {
-        libc::pwrite(bounce.1, from as *const c_void, length, 0) == length as isize
+        libc::pwritev(bounce.1, spans.as_ptr(), spans.len() as i32, 0) == length as isize
             && libc::pread(bounce.1, to as *mut c_void, length, 0) == length as isize
     }
 }
@@ -36,6 +46,12 @@ fn transfer(from: u64, to: u64, length: usize) -> bool {
 pub fn peek<const N: usize>(address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];
     transfer(address, bytes.as_mut_ptr() as u64, N).then_some(bytes)
+}
+
+/// The same for many words, with no more system calls than for one.
+pub fn peek_all(addresses: &[u64]) -> Option<Vec<u64>> {
+    let mut words = vec![0; addresses.len()];
+    gather(addresses, words.as_mut_ptr() as u64, 8).then_some(words)
 }
 
 /// Device memory is only a reserved range of the process. This backs it on first use.
@@ -86,7 +102,18 @@ pub fn copy(source: u64, target: u64, length: u64) {
 }
 
 pub fn fill(target: u64, pattern: &[u8], count: u64) {
-    if count * pattern.len() as u64 <= LARGEST {
+    let length = count * pattern.len() as u64;
+    let (first, end) = (
+        target.next_multiple_of(PAGE),
+        (target + length) / PAGE * PAGE,
+    );
+    // Each new context clears 64 MiB of device memory. Pages that we drop read as zeros too.
+    if pattern.iter().all(|&it| it == 0) && first < end && peek::<1>(first).is_none() {
+        // SAFETY: the pages are within the span that libcuda wants cleared.
+        unsafe { libc::madvise(first as _, (end - first) as usize, libc::MADV_DONTNEED) };
+        write(target, &vec![0; (first - target) as usize]);
+        write(end, &vec![0; (target + length - end) as usize]);
+    } else if length <= LARGEST {
         write(target, &pattern.repeat(count as usize));
     }
 }

@@ -40,14 +40,16 @@ pub fn lock() -> MutexGuard<'static, Objects> {
     OBJECTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// libcuda makes this call while it waits for the GPU, so its thread may as well do the work.
+/// libcuda makes this call while it waits for the GPU.
 pub fn is_idle_poll(number: u8, argument: u64) -> bool {
     let command = || memory::peek(argument + 8).map(u32::from_le_bytes);
-    let polls = number == CONTROL && command() == Some(SERVICE_INTERRUPTS);
-    if polls && !lock().serve() {
-        std::thread::yield_now();
-    }
-    polls
+    number == CONTROL && command() == Some(SERVICE_INTERRUPTS)
+}
+
+/// Returns whether there was any work, in a process that has channels and is not serving them already.
+pub fn try_serve() -> bool {
+    let objects = OBJECTS.try_lock();
+    objects.is_ok_and(|mut it| !it.channels.is_empty() && it.serve())
 }
 
 /// Takes note of an ioctl that the driver has answered.
@@ -84,9 +86,12 @@ impl Objects {
     /// Returns whether there was any work.
     pub fn serve(&mut self) -> bool {
         let count_buffer = self.count_buffer.map(|(_, address)| address);
-        let channels = self.channels.iter_mut();
-        channels.fold(false, |busy, (_, channel)| {
-            channel.serve(count_buffer) || busy
+        let slots = Vec::from_iter(self.channels.iter().map(|(_, it)| it.slot()));
+        // If a ring is not mapped, each channel must look for itself.
+        let entries = memory::peek_all(&slots).unwrap_or(vec![1; slots.len()]);
+        let channels = self.channels.iter_mut().zip(entries);
+        channels.fold(false, |busy, ((_, channel), entry)| {
+            entry != 0 && channel.serve(count_buffer) || busy
         })
     }
 
