@@ -17,6 +17,9 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+/// How many of one session's nodes are read or patched at once.
+pub const PARALLEL_REQUESTS: usize = 16;
+
 /// kube's controller needs a `std::error::Error`, which anyhow's is not.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]

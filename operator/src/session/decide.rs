@@ -88,15 +88,12 @@ impl<'a> Decision<'a> {
             if self.retry_for_budget(grant) {
                 return None;
             }
-            let revoked = Some(self.follow(node, grant)?);
-            return Some(Action::Grant {
-                node: node.name_any(),
-                pod_uid: self.status.pod.as_ref()?.uid.clone()?,
-                grant: Box::new(Grant {
-                    revoked,
-                    ..grant.clone()
-                }),
-            });
+            let revoked = Grant {
+                revoked: Some(self.follow(node, grant)?),
+                ..grant.clone()
+            };
+            let pod_uid = self.status.pod.as_ref()?.uid.clone()?;
+            return Some(Action::Grants(vec![(node.name_any(), pod_uid, revoked)]));
         }
         if self.status.phase.is_final() {
             return None;
@@ -147,6 +144,21 @@ impl<'a> Decision<'a> {
             finish(&mut status, Some(done.with_fix("Read status.preview.")));
         }
         summarise(status, self.observed, self.now)
+    }
+
+    /// What every grant of the session has.
+    fn grant_for(&self, pod: String, container: String) -> Grant {
+        self.requirements.needs.write_to(Grant {
+            namespace: self.session.namespace().unwrap_or_default(),
+            session: self.session.name_any(),
+            session_uid: self.session.uid().unwrap_or_default(),
+            user: self.session.user().map(str::to_owned),
+            pod,
+            container,
+            timeout_seconds: self.session.spec.timeout_seconds,
+            allow_shared: self.config.allow_shared_gpus && self.requirements.accepts_sharing(),
+            ..Grant::default()
+        })
     }
 
     /// A cancellation, or the start timeout.

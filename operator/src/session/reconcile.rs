@@ -16,7 +16,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use super::attach::Attacher;
+use super::attach;
 use super::copy::source;
 use super::create::PodCreator;
 use super::decide::cleanup::{self, Next, POLL};
@@ -25,12 +25,12 @@ use super::decide::restore::Search;
 use super::decide::{Decision, waiting};
 use super::placement::budget;
 use super::placement::candidates::Candidates;
-use super::placement::fit::Requirements;
+use super::placement::fit::needs_of;
 use super::pod::template::Template;
 use super::queue::wants::Wants;
 use super::queue::{Place, Report};
 use super::turns::Turns;
-use super::write::{StatusWriter, refuse_unreadable};
+use super::write::{StatusWriter, refuse_unreadable, write_grants};
 use crate::api::{patch_spec, run_controller};
 use crate::caches::Caches;
 use crate::config::Config;
@@ -49,7 +49,6 @@ pub struct Sessions {
     reports: Arc<Reports>,
     turns: Arc<Turns>,
     creator: PodCreator,
-    attacher: Attacher,
     writer: StatusWriter,
     /// A dry run lists every enabled Node, so one runs at a time.
     dry_run: Mutex<()>,
@@ -81,11 +80,6 @@ impl Sessions {
                 devices: Mutex::default(),
             },
             writer: StatusWriter::new(client, finished),
-            attacher: Attacher {
-                client: client.clone(),
-                config: Arc::clone(config),
-                caches: Arc::clone(caches),
-            },
             dry_run: Mutex::default(),
             granting: Mutex::default(),
             leading_since: Timestamp::now(),
@@ -131,21 +125,21 @@ impl Sessions {
     }
 
     async fn advance(&self, session: ProfilingSession) -> Result<controller::Action> {
-        let (namespace, uid) = (
-            session.namespace().unwrap_or_default(),
-            session.uid().unwrap_or_default(),
-        );
+        let (client, caches, config) = (&self.client, &self.caches, &self.config);
+        let namespace = session.namespace().unwrap_or_default();
+        let uid = session.uid().unwrap_or_default();
         let (mut observed, mut granting) = (self.observe(&session).await?, None);
         if let Some(attach) = &session.spec.attach
             && matches!(
-                Decision::new(&session, &observed, &self.config, Timestamp::now()).advance(),
+                Decision::new(&session, &observed, config, Timestamp::now()).advance(),
                 Some(Action::Grants(_))
             )
         {
             granting = Some(self.granting.lock().await);
-            observed.attached = self.attacher.observe(&session, attach, true).await?;
+            observed.attached =
+                attach::observe(client, caches, config, &session, attach, true).await?;
         }
-        let mut decision = Decision::new(&session, &observed, &self.config, Timestamp::now());
+        let mut decision = Decision::new(&session, &observed, config, Timestamp::now());
         let mut action = decision.advance();
         while let Some(next) = action.take() {
             match next {
@@ -155,10 +149,10 @@ impl Sessions {
                     action = decision.after_creation(wanted, creation);
                 }
                 // Time alone can make them due between the two decisions. The next reconcile looks afresh.
-                Action::Grants(_) if granting.is_none() => {
+                Action::Grants(_) if session.spec.attach.is_some() && granting.is_none() => {
                     return Ok(controller::Action::requeue(Duration::ZERO));
                 }
-                Action::Grants(writes) => self.attacher.write(writes).await?,
+                Action::Grants(writes) => write_grants(client, writes).await?,
                 Action::Summarise {
                     summaries,
                     is_last_try,
@@ -168,13 +162,6 @@ impl Sessions {
                         reports::summary::store(reader, &namespace, summaries, is_last_try).await;
                     decision
                         .after_summary(stored.map_err(|error| format!("{error:#}")), is_last_try);
-                }
-                Action::Grant {
-                    node,
-                    pod_uid,
-                    grant,
-                } => {
-                    patch_spec(&self.client, &node, json!({"grants": {pod_uid: grant}})).await?;
                 }
             }
         }
@@ -190,19 +177,19 @@ impl Sessions {
         // Only after the write: a status that still needed a deleted pod would report it as lost.
         for pod in cleanup::unneeded_pods(&session, &observed, awaits_copy) {
             let (name, uid) = (pod.name_any(), pod.uid().unwrap_or_default());
-            gpuprof_cluster::delete_pod(&self.client, &namespace, &name, &uid, None).await?;
+            gpuprof_cluster::delete_pod(client, &namespace, &name, &uid, None).await?;
         }
         for pod_uid in cleanup::abandoned_grants(&session, &observed) {
             let node = observed.node.as_ref().map(ResourceExt::name_any);
             let removal = json!({"grants": {pod_uid: null}});
-            patch_spec(&self.client, &node.unwrap_or_default(), removal).await?;
+            patch_spec(client, &node.unwrap_or_default(), removal).await?;
         }
         if is_held {
             let after = cleanup::while_held(&session, Timestamp::now());
             return Ok(controller::Action::requeue(after));
         }
-        restore::note_result(&self.client, &session).await;
-        match cleanup::next(&session, &self.config, Timestamp::now()) {
+        restore::note_result(client, &session).await;
+        match cleanup::next(&session, config, Timestamp::now()) {
             Next::Requeue(after) => return Ok(controller::Action::requeue(after)),
             Next::AwaitChange => {}
             Next::Delete => {
@@ -210,7 +197,7 @@ impl Sessions {
                     uid: session.uid(),
                     resource_version: None,
                 });
-                let api = Api::<Session>::namespaced(self.client.clone(), &namespace);
+                let api = Api::<Session>::namespaced(client.clone(), &namespace);
                 api.delete(&session.name_any(), &params).await?;
             }
         }
@@ -230,7 +217,8 @@ impl Sessions {
             });
         }
         if let Some(attach) = &session.spec.attach {
-            observed.attached = self.attacher.observe(session, attach, false).await?;
+            observed.attached =
+                attach::observe(client, &self.caches, &self.config, session, attach, false).await?;
             if status.members.is_empty() {
                 observed.bytes_kept = self.reports.bytes_kept_by(&namespace);
             }
@@ -301,9 +289,7 @@ impl Sessions {
             reread = Some(source::copy_workload(&self.client, session, of.clone()).await?);
         }
         let copy = observed.copy.iter().chain(&reread).flatten().next();
-        let may_pause = Requirements::of(session, &self.config.catalogue)
-            .needs
-            .counters;
+        let may_pause = needs_of(&session.spec).counters;
         let wants = Wants::of(session, &Template::of(&session.spec, copy), may_pause);
         Ok(self.turns.with(|queue| queue.ask(&uid, wants)))
     }

@@ -1,17 +1,21 @@
-//! Writes sessions' statuses and Events to the API server.
+//! Writes sessions' statuses, Events and grants to the API server.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use gpuprof_crds::{ProfilingNode, ProfilingSession, ProfilingSessionStatus};
 use gpuprof_diagnosis::Finding;
 use jiff::Timestamp;
 use kube::api::{ApiResource, DynamicObject, ListParams, ObjectMeta, Patch, PatchParams};
 use kube::runtime::events::Recorder;
 use kube::{Api, Client, Resource, ResourceExt};
-use serde_json::json;
+use serde_json::{Map, json};
 
 use super::decide::ending;
+use super::decide::observed::GrantWrite;
 use super::status::{events, with_conditions};
+use crate::api::{PARALLEL_REQUESTS, patch_spec};
 use crate::config::NAME;
 use crate::metrics::Finished;
 use crate::objects::{Session, is_settled};
@@ -62,6 +66,24 @@ impl StatusWriter {
         }
         Ok(session)
     }
+}
+
+/// One patch for each node, so that its members arrive together.
+pub async fn write_grants(client: &Client, writes: Vec<GrantWrite>) -> kube::Result<()> {
+    let mut by_node: BTreeMap<String, Map<_, _>> = BTreeMap::new();
+    for (node, pod_uid, grant) in writes {
+        by_node
+            .entry(node)
+            .or_default()
+            .insert(pod_uid, json!(grant));
+    }
+    let patches = stream::iter(by_node).map(|(node, grants)| {
+        let client = client.clone();
+        async move { patch_spec(&client, &node, json!({"grants": grants})).await }
+    });
+    // One node that refuses must not keep the others from being told.
+    let results: Vec<_> = patches.buffer_unordered(PARALLEL_REQUESTS).collect().await;
+    results.into_iter().collect()
 }
 
 fn untyped_api(client: &Client, session: &ObjectMeta) -> Api<DynamicObject> {

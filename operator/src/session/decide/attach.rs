@@ -209,23 +209,14 @@ impl<'a> Decision<'a> {
     }
 
     fn new_grant(&self, member: &Member) -> Grant {
-        let (spec, requirements) = (&self.session.spec, &self.requirements);
-        requirements.needs.write_to(Grant {
-            namespace: self.session.namespace().unwrap_or_default(),
-            session: self.session.name_any(),
-            session_uid: self.session.uid().unwrap_or_default(),
-            user: self.session.user().map(str::to_owned),
-            pod: member.pod.clone(),
-            container: member.container.clone(),
-            timeout_seconds: spec.timeout_seconds,
-            allow_shared: self.config.allow_shared_gpus && requirements.accepts_sharing(),
+        Grant {
             attach: Some(Attachment {
-                nsys: spec.nsys.clone(),
+                nsys: self.session.spec.nsys.clone(),
                 file_prefix: self.prefix_of(member),
                 start_at_ms: None,
             }),
-            ..Grant::default()
-        })
+            ..self.grant_for(member.pod.clone(), member.container.clone())
+        }
     }
 
     /// Tells every member one time to start at, once each that has not failed is ready.

@@ -72,7 +72,7 @@ pub type GrantWrite = (String, String, Grant);
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// Writes members' grants, if a fresh look at their nodes asks for the same.
+    /// Writes new or changed grants. Those of `attach` only if a fresh look at their nodes asks for the same.
     Grants(Vec<GrantWrite>),
     /// Folds the members' summaries into one, and stores it.
     Summarise {
@@ -80,12 +80,6 @@ pub enum Action {
         is_last_try: bool,
     },
     CreatePod(SessionPod),
-    /// Writes a new grant, or a revoked one.
-    Grant {
-        node: String,
-        pod_uid: String,
-        grant: Box<Grant>,
-    },
 }
 
 /// What came of [`Action::CreatePod`].

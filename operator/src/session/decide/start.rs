@@ -194,15 +194,11 @@ impl Decision<'_> {
         };
         // The kubelet takes a second to report a start, so the agent gets the grant early and waits for it.
         let due = startup::is_running(pod, &grant.container) || startup::has_one_left(pod);
-        Ok((due && self.status.cause.is_none()).then(|| Action::Grant {
-            node: node_name.to_owned(),
-            pod_uid: pod.uid().unwrap_or_default(),
-            grant: Box::new(grant),
-        }))
+        let write = (node_name.to_owned(), pod.uid().unwrap_or_default(), grant);
+        Ok((due && self.status.cause.is_none()).then(|| Action::Grants(vec![write])))
     }
 
     fn grant(&self, pod: &Pod) -> Result<Grant, Finding> {
-        let (spec, requirements) = (&self.session.spec, &self.requirements);
         let (container, program) = match &self.status.copy {
             Some(copy) => (copy.container.clone(), copy.program),
             None => {
@@ -210,19 +206,11 @@ impl Decision<'_> {
                 (name(container).to_owned(), program_of(container))
             }
         };
-        Ok(requirements.needs.write_to(Grant {
-            namespace: self.session.namespace().unwrap_or_default(),
-            session: self.session.name_any(),
-            session_uid: self.session.uid().unwrap_or_default(),
-            user: self.session.user().map(str::to_owned),
-            pod: pod.name_any(),
-            container,
+        Ok(Grant {
             program,
-            uuids: requirements.uuids().to_vec(),
-            timeout_seconds: spec.timeout_seconds,
-            stops_program: spec.capture.clone().unwrap_or_default().stops_program(),
-            allow_shared: self.config.allow_shared_gpus && requirements.accepts_sharing(),
-            ..Grant::default()
-        }))
+            uuids: self.requirements.uuids().to_vec(),
+            stops_program: self.session.spec.effective_capture().stops_program(),
+            ..self.grant_for(pod.name_any(), container)
+        })
     }
 }

@@ -5,7 +5,7 @@ use gpuprof_diagnosis::Access;
 use serde_json::{Value, from_value, json};
 
 use super::cleanup::{Next, next, unneeded_pods};
-use super::observed::Creation;
+use super::observed::{Creation, GrantWrite};
 use super::*;
 use crate::caches::digest::Hardware;
 use crate::session::tests::{at, config, eligible, first_pod, hardware, plain};
@@ -19,6 +19,11 @@ pub fn decide(
     let mut decision = Decision::new(session, observed, &config, at(second));
     let action = decision.advance();
     (decision.conclude(false), action)
+}
+
+fn only(writes: Vec<GrantWrite>) -> Grant {
+    let [(.., grant)] = writes.try_into().unwrap();
+    grant
 }
 
 #[test]
@@ -89,10 +94,10 @@ fn a_run_that_waits_at_the_gate_past_its_start_timeout_is_revoked_with_what_it_w
         ..Observed::default()
     };
     assert_eq!(decide(&waiting, &observed, 1800).1, None);
-    let Some(Action::Grant { grant, .. }) = decide(&waiting, &observed, 1801).1 else {
+    let Some(Action::Grants(writes)) = decide(&waiting, &observed, 1801).1 else {
         panic!("not revoked")
     };
-    assert_eq!(grant.revoked.unwrap().code, Code::NODE_BUSY);
+    assert_eq!(only(writes).revoked.unwrap().code, Code::NODE_BUSY);
 }
 
 #[test]
@@ -107,7 +112,7 @@ fn loading_counts_towards_the_start_timeout_and_the_wait_for_a_later_hold_does_n
             ..Observed::default()
         };
         match decide(&session, &observed, second).1? {
-            Action::Grant { grant, .. } => grant.revoked,
+            Action::Grants(writes) => only(writes).revoked,
             _ => None,
         }
     };
@@ -220,19 +225,20 @@ fn a_pod_is_granted_while_its_container_starts_and_revoked_if_that_fails() {
         };
         decide(&starting, &observed, 0)
     };
-    let Some(Action::Grant { grant, .. }) = decision("PodInitializing", json!({})).1 else {
+    let Some(Action::Grants(writes)) = decision("PodInitializing", json!({})).1 else {
         panic!("not granted")
     };
+    let grant = only(writes);
     let granted = |reason| decision(reason, json!({"p": grant}));
     let (status, action) = granted("ErrImagePull");
     assert_eq!(
         (status.cause.unwrap().code, action),
         (Code::IMAGE_PULL_FAILED, None)
     );
-    let Some(Action::Grant { grant, .. }) = granted("InvalidImageName").1 else {
+    let Some(Action::Grants(writes)) = granted("InvalidImageName").1 else {
         panic!("not revoked")
     };
-    assert_eq!(grant.revoked.unwrap().code, Code::IMAGE_PULL_FAILED);
+    assert_eq!(only(writes).revoked.unwrap().code, Code::IMAGE_PULL_FAILED);
 }
 
 #[test]

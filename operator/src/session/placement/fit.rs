@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuprof_crds::{ProfilingSession, SessionPod, accepts, offers};
+use gpuprof_crds::{ProfilingSession, ProfilingSessionSpec, SessionPod, accepts, offers};
 use gpuprof_diagnosis::{Access, Code, Finding};
 use gpuprof_session::profiler::{Needs, Profiler};
 use k8s_openapi::api::core::v1::Pod;
@@ -13,6 +13,12 @@ use crate::caches::digest::Hardware;
 use crate::catalogue::Catalogue;
 use crate::session::pod::draft::GPU_RESOURCE;
 
+/// What the session's profiler needs.
+pub fn needs_of(spec: &ProfilingSessionSpec) -> Needs {
+    let profiler = Profiler::chosen(spec.ncu.as_ref(), spec.nsys.as_ref(), spec.manual.is_some());
+    profiler.needs(&spec.effective_capture())
+}
+
 pub struct Requirements<'a> {
     pub session: &'a ProfilingSession,
     /// Those of its profiler.
@@ -22,11 +28,8 @@ pub struct Requirements<'a> {
 
 impl<'a> Requirements<'a> {
     pub fn of(session: &'a ProfilingSession, catalogue: &'a Catalogue) -> Self {
-        let spec = &session.spec;
-        let profiler =
-            Profiler::chosen(spec.ncu.as_ref(), spec.nsys.as_ref(), spec.manual.is_some());
         Self {
-            needs: profiler.needs(&spec.effective_capture()),
+            needs: needs_of(&session.spec),
             session,
             catalogue,
         }
