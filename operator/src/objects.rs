@@ -1,6 +1,9 @@
 //! The Kubernetes objects that several controllers read. No I/O.
 
-use gpuprof_crds::{Artifact, ProfilingNode, ProfilingSession, ProfilingSessionStatus, RunStatus};
+use gpuprof_crds::{
+    Artifact, PauseRequest, ProfilingNode, ProfilingSession, ProfilingSessionStatus, RunStatus,
+    Turn,
+};
 use k8s_openapi::api::core::v1::{Node, Pod, PodCondition};
 use kube::ResourceExt;
 use kube::api::PartialObjectMeta;
@@ -48,6 +51,19 @@ pub fn locate_on_node(status: &mut ProfilingSessionStatus, folder: &str) {
 
 pub fn run_of<'a>(node: &'a ProfilingNode, pod_uid: &str) -> Option<&'a RunStatus> {
     node.status.as_ref()?.runs.get(pod_uid)
+}
+
+pub fn request_of(node: &ProfilingNode) -> Option<&PauseRequest> {
+    node.status.as_ref()?.pause_request.as_ref()
+}
+
+/// Until its first change, a session has the version of its creation, and versions only grow.
+pub fn first_turn(session: &ProfilingSession) -> Turn {
+    let version = session.metadata.resource_version.as_ref();
+    Turn {
+        round: None,
+        arrival: version.and_then(|it| it.parse().ok()).unwrap_or_default(),
+    }
 }
 
 /// The manifest as `kubectl apply` was given it, or null.

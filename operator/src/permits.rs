@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gpuprof_cluster::is_past_last_resort;
-use gpuprof_crds::{Grant, PausePermit, PauseRequest, ProfilingNode, whole_seconds};
+use gpuprof_crds::{Grant, PausePermit, ProfilingNode, whole_seconds};
 use gpuprof_diagnosis::{Code, Finding};
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
@@ -19,7 +19,7 @@ use tokio::sync::Notify;
 use crate::api::patch_spec;
 use crate::caches::Caches;
 use crate::config::NodeLimit;
-use crate::objects::status_of;
+use crate::objects::{request_of, status_of};
 use gang::Gang;
 
 /// A node whose agent is gone stops counting as paused after a timeout, which no watch reports.
@@ -64,10 +64,6 @@ pub async fn control(client: &Client, caches: &Caches, limit: NodeLimit, changed
         tokio::time::sleep(SPACING).await;
         tokio::time::timeout(RESYNC, changed.notified()).await.ok();
     }
-}
-
-fn request_of(node: &ProfilingNode) -> Option<&PauseRequest> {
-    node.status.as_ref()?.pause_request.as_ref()
 }
 
 /// The grant of the pod for which the node asks.
@@ -138,9 +134,8 @@ fn in_turn<'a>(
         *count += 1;
         ((*count, namespace.and_then(|it| served.get(it))), node)
     });
-    let mut ranked: Vec<_> = ranked.collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    ranked.into_iter().map(|(_, node)| node).collect()
+    let ranked = ranked.sorted_by_key(|(rank, _)| *rank);
+    ranked.map(|(_, node)| node).collect()
 }
 
 /// The permit with which the node may start a hold, or has started it.

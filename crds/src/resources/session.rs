@@ -131,9 +131,14 @@ pub struct ProfilingSessionSpec {
 impl ProfilingSession {
     /// Who created it, if it says. A saved session that is created under another name does not.
     pub fn user(&self) -> Option<&str> {
+        self.own_annotation(crate::USER_ANNOTATION)
+    }
+
+    /// The VALUE of an annotation that is written as NAME/VALUE, if NAME is the session's.
+    pub fn own_annotation(&self, key: &str) -> Option<&str> {
         let notes = self.metadata.annotations.as_ref()?;
-        let (name, user) = notes.get(crate::USER_ANNOTATION)?.split_once('/')?;
-        (self.metadata.name.as_deref() == Some(name)).then_some(user)
+        let (name, value) = notes.get(key)?.split_once('/')?;
+        (self.metadata.name.as_deref() == Some(name)).then_some(value)
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use gpuprof_crds::{Member, ProfilingNode, RunPhase};
 use gpuprof_diagnosis::{Code, Finding};
 
-use crate::objects::run_of;
+use crate::objects::{request_of, run_of};
 
 #[derive(Debug, Default)]
 pub struct Gang {
@@ -32,11 +32,8 @@ impl Gang {
                     .get(pod)
                     .is_some_and(|it| it.session_uid == session_uid)
             };
-            let request = node
-                .status
-                .as_ref()
-                .and_then(|it| it.pause_request.as_ref());
-            let asks = request.and_then(|it| it.pod.as_ref()).is_some_and(is_own);
+            let asker = request_of(&node).and_then(|it| it.pod.as_ref());
+            let asks = asker.is_some_and(is_own);
             let run = run_of(&node, &member.uid).filter(|_| is_own(&member.uid));
             let is_in_place = run.is_some_and(|run| {
                 run.phase >= RunPhase::Profiling

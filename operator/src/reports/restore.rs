@@ -55,11 +55,7 @@ pub async fn note_result(client: &Client, session: &ProfilingSession) {
 
 /// The UID in the annotation. A saved session that is created under another name is meant to run.
 fn noted(session: &ProfilingSession) -> Option<String> {
-    let (name, uid) = session
-        .annotations()
-        .get(RESULT_ANNOTATION)?
-        .split_once('/')?;
-    (name == session.name_any()).then(|| uid.to_owned())
+    session.own_annotation(RESULT_ANNOTATION).map(str::to_owned)
 }
 
 /// The UID in a manifest that was saved with `kubectl get` after the session ran, and then applied.

@@ -26,7 +26,8 @@ use super::copy::labels::UNMANAGED;
 use super::copy::ranks::unseen_addresses;
 use super::copy::remote;
 use super::json::{
-    PROBES_AND_HOOKS, fields, invalid, items, list, name, object, session_annotations, take, text,
+    PROBES_AND_HOOKS, fields, invalid, list, name, object, session_annotations, take, take_items,
+    words,
 };
 use crate::config::Config;
 use draft::{GPU_RESOURCE, MOUNT, PodDraft, RUNNER};
@@ -117,9 +118,7 @@ fn check(spec: &ProfilingSessionSpec, template: &Template, needs: &Needs) -> Res
 
 /// The runner checks again, with the image's entrypoint and its scripts.
 fn check_appending(plan: &Plan, container: &Value) -> Result<(), Finding> {
-    let words = ["command", "args"].map(|field| items(&container[field]).map(text));
-    let words: Vec<&str> = words.into_iter().flatten().collect();
-    match swallows_arguments(&words, |_| None) {
+    match swallows_arguments(&Vec::from_iter(words(container)), |_| None) {
         Some(cause) if !plan.append_args.is_empty() => Err(cause),
         _ => Ok(()),
     }
@@ -204,9 +203,7 @@ fn wrap(container: &mut Value, plan: &Plan, wanted: &SessionPod) -> Result<(), F
 /// By default the container keeps what it asks for, or gets one GPU.
 fn ask_for_gpus(container: &mut Value, count: Option<u32>) -> Result<(), Finding> {
     // It would override the device plugin's, and reach GPUs that the pod was not given.
-    if let Some(Value::Array(env)) = container.get_mut("env") {
-        env.retain(|variable| variable["name"] != "NVIDIA_VISIBLE_DEVICES");
-    }
+    take_items(container, "/env", |it| name(it) == "NVIDIA_VISIBLE_DEVICES");
     let has_claims = container["resources"]["claims"][0].is_object();
     let limits = object(container, &["resources", "limits"])?;
     let (resource, count) = match (limits.keys().find(|it| is_gpu_resource(it)), count) {

@@ -255,10 +255,8 @@ fn where_the_report_is(status: &ProfilingSessionStatus) -> String {
 }
 
 fn names<'a>(paused: impl IntoIterator<Item = &'a Paused>) -> String {
-    let mut names: Vec<&str> = Vec::new();
-    for name in paused.into_iter().map(|it| &*it.collector) {
-        names.extend((!names.contains(&name)).then_some(name));
-    }
+    let names = paused.into_iter().map(|it| &*it.collector);
+    let names: Vec<&str> = names.unique().collect();
     if names.is_empty() {
         "the collector".to_owned()
     } else {

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use gpuprof_crds::{ProfilingSession, Turn};
+use gpuprof_crds::ProfilingSession;
 use kube::ResourceExt;
 use kube::runtime::watcher::Event;
 
 use super::queue::{Arrival, Queue};
 use crate::caches::index::lock;
-use crate::objects::Session;
+use crate::objects::{Session, first_turn};
 use crate::triggers::Triggers;
 
 pub struct Turns {
@@ -61,12 +61,7 @@ impl Turns {
 fn arrival(session: &ProfilingSession) -> Option<Arrival> {
     let (metadata, status) = (&session.metadata, session.status.as_ref());
     let is_over = status.is_some_and(|it| it.phase.is_final());
-    // Until its first change, a session has the version of its creation, and versions only grow.
-    let version = metadata.resource_version.as_ref();
-    let first = Turn {
-        round: None,
-        arrival: version.and_then(|it| it.parse().ok()).unwrap_or_default(),
-    };
+
     let makes_pod = session.spec.attach.is_none() && !session.spec.is_dry_run();
     (!is_over && makes_pod && metadata.deletion_timestamp.is_none()).then(|| Arrival {
         uid: session.uid().unwrap_or_default(),
@@ -75,7 +70,7 @@ fn arrival(session: &ProfilingSession) -> Option<Arrival> {
         created: session
             .creation_timestamp()
             .map_or(0, |it| it.0.as_second()),
-        turn: status.and_then(|it| it.turn).unwrap_or(first),
+        turn: status.and_then(|it| it.turn).unwrap_or(first_turn(session)),
         has_node: status.is_some_and(|it| it.node.is_some()),
     })
 }

@@ -1,16 +1,15 @@
 //! Whether a pod with other labels is bound by the same policies as the original.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use gpuprof_crds::SESSION_LABEL;
+use gpuprof_crds::collector::Labels;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use serde_json::Value;
 
 use super::draft::Original;
 use crate::session::json::{items, name, take, text};
-
-pub type Labels = BTreeMap<String, String>;
 
 /// How other kinds of policy test a label without naming its whole value.
 const VALUELESS_TESTS: [&str; 6] = [

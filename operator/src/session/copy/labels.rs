@@ -3,13 +3,14 @@
 
 use std::cmp::Reverse;
 
+use gpuprof_crds::collector::Labels;
 use gpuprof_crds::{CopyOf, WorkloadKind};
 use gpuprof_diagnosis::{Code, Finding};
 use kube::core::{Expression, Selector, SelectorExt};
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Original, controller, dropped, overrides_of};
-use super::isolation::{Isolation, Labels, in_session, selector, title};
+use super::isolation::{Isolation, in_session, selector, title};
 use crate::session::json::{fields, invalid, items, take, text};
 
 /// A readiness gate that nothing sets, so that the copy never becomes ready.

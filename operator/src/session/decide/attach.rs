@@ -8,14 +8,14 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuprof_crds::{Attachment, Grant, Member, Phase, ProfilingNode, RunStatus, Turn};
+use gpuprof_crds::{Attachment, Grant, Member, Phase, ProfilingNode, RunStatus};
 use gpuprof_diagnosis::{Code, Finding, State};
 use kube::ResourceExt;
 
 use super::Decision;
 use super::ending::finish;
 use super::observed::{Action, GrantWrite};
-use crate::objects::run_of;
+use crate::objects::{first_turn, run_of};
 use crate::session::members;
 
 /// How far ahead the start is set, so that every agent learns of it in time.
@@ -87,11 +87,7 @@ impl<'a> Decision<'a> {
         }
         let pods = self.observed.attached.pods.clone();
         self.status.members = members::choose(&pods.unwrap_or(Ok(Vec::new()))?)?;
-        let version = self.session.resource_version();
-        self.status.turn = Some(Turn {
-            round: None,
-            arrival: version.and_then(|it| it.parse().ok()).unwrap_or_default(),
-        });
+        self.status.turn = Some(first_turn(self.session));
         Ok(())
     }
 

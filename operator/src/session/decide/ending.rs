@@ -12,6 +12,14 @@ use super::release;
 use crate::objects::locate_on_node;
 use crate::session::copy::blame::blame_volumes;
 
+pub fn phase_during(run: &RunStatus) -> Phase {
+    match run.phase {
+        RunPhase::Checking | RunPhase::Waiting | RunPhase::Pausing => Phase::Starting,
+        RunPhase::Profiling => Phase::Profiling,
+        RunPhase::Collecting | RunPhase::Finished => Phase::Releasing,
+    }
+}
+
 pub fn phase_after(cause: Option<&Finding>) -> Phase {
     match cause {
         None => Phase::Succeeded,

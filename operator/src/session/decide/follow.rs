@@ -3,7 +3,7 @@
 use gpuprof_crds::{Grant, Phase, ProfilingNode, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Code, Finding};
 
-use super::ending::{finish, take_result};
+use super::ending::{finish, phase_during, take_result};
 use super::{Decision, release, startup};
 
 /// This long after a run's own timeout, a last resort has undone its hold.
@@ -21,11 +21,7 @@ impl Decision<'_> {
         (status.gpus, status.tool, status.started_at) =
             (run.gpus.clone(), run.tool.clone(), run.started_at.clone());
         (status.cause, status.progress) = (run.cause.clone(), run.progress);
-        status.phase = match run.phase {
-            RunPhase::Checking | RunPhase::Waiting | RunPhase::Pausing => Phase::Starting,
-            RunPhase::Profiling => Phase::Profiling,
-            RunPhase::Collecting | RunPhase::Finished => Phase::Releasing,
-        };
+        status.phase = phase_during(&run);
 
         if run.phase == RunPhase::Finished {
             self.end_with(&run, &grant.container);

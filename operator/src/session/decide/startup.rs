@@ -126,8 +126,7 @@ pub fn problem(pod: &Pod, container: &str) -> Option<Problem> {
         let places = found.message.as_deref().unwrap_or_default();
         return Some(Problem::Fatal(remote::refusal(places.trim().into())));
     }
-    let phase = pod.status.as_ref()?.phase.as_deref();
-    if matches!(phase, Some("Failed" | "Succeeded")) || exit(pod, container).is_some() {
+    if gpuprof_cluster::has_ended(pod) || exit(pod, container).is_some() {
         let failed = statuses(pod).find(|status| has_failed(&status.name));
         let summary = "The session's pod ended before the profiler could start.";
         let cause =

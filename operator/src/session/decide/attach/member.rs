@@ -8,7 +8,7 @@ use gpuprof_session::outcome::cut;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use crate::session::decide::ending::{phase_after, summarise};
+use crate::session::decide::ending::{phase_after, phase_during, summarise};
 use crate::session::decide::follow::SILENT_AGENT_SECONDS;
 use crate::session::decide::observed::Observed;
 use crate::session::decide::{Decision, release};
@@ -181,9 +181,5 @@ fn take_progress(member: &mut Member, run: &RunStatus) {
     member.rank = member.rank.or(attached.rank);
     member.cause = run.cause.clone().map(shortened);
     // The cache can be behind a node that was read afresh.
-    member.phase = member.phase.max(match run.phase {
-        RunPhase::Checking | RunPhase::Waiting | RunPhase::Pausing => Phase::Starting,
-        RunPhase::Profiling => Phase::Profiling,
-        RunPhase::Collecting | RunPhase::Finished => Phase::Releasing,
-    });
+    member.phase = member.phase.max(phase_during(run));
 }
