@@ -1,7 +1,5 @@
 //! Looks for something that any of several places may have.
 
-use std::ops::ControlFlow;
-
 use anyhow::Result;
 use futures::{Stream, StreamExt};
 
@@ -12,20 +10,13 @@ pub type Answer<T> = Result<Option<T>>;
 pub async fn first_found<T>(answers: impl Stream<Item = Answer<T>>) -> Answer<T> {
     let (mut answers, mut so_far) = (std::pin::pin!(answers), Ok(()));
     while let Some(answer) = answers.next().await {
-        so_far = match step(so_far, answer) {
-            ControlFlow::Break(found) => return Ok(Some(found)),
-            ControlFlow::Continue(so_far) => so_far,
-        };
+        match answer {
+            Ok(Some(found)) => return Ok(Some(found)),
+            // A place that fails does not end the search, but it can no longer prove that the thing is gone.
+            other => so_far = so_far.and(other.map(drop)),
+        }
     }
     so_far.map(|()| None)
-}
-
-/// A place that fails does not end the search, but it can no longer prove that the thing is gone.
-fn step<T>(so_far: Result<()>, answer: Answer<T>) -> ControlFlow<T, Result<()>> {
-    match answer {
-        Ok(Some(found)) => ControlFlow::Break(found),
-        other => ControlFlow::Continue(so_far.and(other.map(drop))),
-    }
 }
 
 #[cfg(test)]

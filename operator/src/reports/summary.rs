@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream};
 use gpuprof_crds::{Artifact, Member};
 use gpuprof_nsight::{Fold, MemberSummary};
@@ -32,10 +32,9 @@ pub async fn store(
     let (mut reads, mut fold, mut places) =
         (reads.buffered(PARALLEL_READS), Fold::of_pods(), Vec::new());
     while let Some((member, read, file)) = reads.next().await {
-        let bytes = if is_last_try {
-            read.unwrap_or_default()
-        } else {
-            read?
+        let bytes = match read {
+            Err(_) if is_last_try => None,
+            read => read?,
         };
         places.extend(file.filter(|_| bytes.is_some()));
         let described = MemberSummary {
@@ -47,17 +46,13 @@ pub async fn store(
                 .map(|it| format!("{}: {}", it.code, it.summary)),
             ..MemberSummary::default()
         };
-        fold.add(
-            described,
-            bytes.and_then(|it| serde_json::from_slice(&it).ok()),
-        );
+        let summary = bytes.and_then(|it| serde_json::from_slice(&it).ok());
+        fold.add(described, summary);
     }
-    let (name, bytes) = (
-        FileKind::Summary.file_name(),
-        bytes::Bytes::from(serde_json::to_vec_pretty(&fold.finish())?),
-    );
+    let name = FileKind::Summary.file_name();
+    let bytes = bytes::Bytes::from(serde_json::to_vec_pretty(&fold.finish())?);
 
-    let mut outcome = Err(anyhow!("no member's node has answered"));
+    let mut failure = anyhow!("no member's node has answered");
     let places = places
         .iter()
         .filter_map(|it| Some((it.node()?, it.folder())));
@@ -65,21 +60,15 @@ pub async fn store(
         let (mut file, contents) = in_memory(name, bytes.clone());
         file.location = Artifact::node_location(node, folder, name);
         let put = async {
-            reader
-                .agent(node)
-                .await?
-                .put(namespace, folder, &file, contents)
-                .await
+            let agent = reader.agent(node).await?;
+            agent.put(namespace, folder, &file, contents).await
         };
-        outcome = in_time(put)
-            .await
-            .map(|()| file)
-            .with_context(|| format!("cannot store it on {node}"));
-        if outcome.is_ok() {
-            break;
+        match in_time(put).await {
+            Ok(()) => return Ok(file),
+            Err(error) => failure = error.context(format!("cannot store it on {node}")),
         }
     }
-    outcome
+    Err(failure)
 }
 
 async fn read(reader: &FileReader, file: Option<&Artifact>) -> Result<Option<Vec<u8>>> {

@@ -92,7 +92,7 @@ async fn read_pods(
     members: &[Member],
 ) -> Result<Result<Vec<Candidate>, Finding>> {
     let api = Api::<Pod>::namespaced(client.clone(), &session.namespace().unwrap_or_default());
-    let container = session.spec.container.as_deref();
+    let candidate = |pod: &Pod| Candidate::of(pod, session.spec.container.as_deref());
     let is_wanted = |pod: &Candidate| match members {
         [] => pod.is_selectable(),
         _ => members.iter().any(|it| it.uid == pod.uid),
@@ -112,11 +112,7 @@ async fn read_pods(
         // One more than the limit is enough to refuse.
         while found.len() <= MAX_MEMBERS {
             match pages.try_next().await {
-                Ok(Some(page)) => found.extend(
-                    page.iter()
-                        .map(|it| Candidate::of(it, container))
-                        .filter(is_wanted),
-                ),
+                Ok(Some(page)) => found.extend(page.iter().map(candidate).filter(is_wanted)),
                 Ok(None) => break,
                 Err(kube::Error::Api(refusal)) if refusal.code == 400 => {
                     return invalid(&refusal.message);
@@ -135,11 +131,7 @@ async fn read_pods(
         .cloned()
         .collect();
     for name in names {
-        found.extend(
-            api.get_opt(&name)
-                .await?
-                .map(|pod| Candidate::of(&pod, container)),
-        );
+        found.extend(api.get_opt(&name).await?.as_ref().map(candidate));
     }
     Ok(Ok(found))
 }

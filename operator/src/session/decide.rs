@@ -111,12 +111,9 @@ impl<'a> Decision<'a> {
     /// Whether the status has files that the agent has reported, and the session had not finished.
     pub fn has_fresh_files(&self) -> bool {
         let was_final = self.session.status.iter().any(|it| it.phase.is_final());
-        let is_reported = self.observed.run(&self.status).is_some()
-            || self
-                .status
-                .members
-                .iter()
-                .any(|it| self.run_of(it).is_some());
+        let has_run = |member| self.run_of(member).is_some();
+        let is_reported =
+            self.observed.run(&self.status).is_some() || self.status.members.iter().any(has_run);
         !was_final && !self.status.artifacts.is_empty() && is_reported
     }
 
@@ -167,10 +164,8 @@ impl<'a> Decision<'a> {
         if spec.cancel == Some(true) && !spec.is_dry_run() {
             return Some(Code::CANCELLED.into());
         }
-        let (created, limit) = (
-            self.session.creation_timestamp(),
-            spec.start_timeout_seconds,
-        );
+        let created = self.session.creation_timestamp();
+        let limit = spec.start_timeout_seconds;
         if self.status.phase >= Phase::Profiling || !self.is_older(created.as_ref(), limit.into()) {
             return None;
         }

@@ -43,16 +43,9 @@ pub fn place(
         let would_do = |nodes: &[Candidate]| choose(requirements, count, nodes, &[]).is_ok();
         avoid(pod, nodes, no_room, would_do)?;
         if !spent.is_empty() {
-            let with_room = nodes
-                .iter()
-                .filter(|it| !no_room.contains_key(&it.node.name));
-            budget::avoid(
-                pod,
-                requirements,
-                &Vec::from_iter(with_room),
-                spent,
-                would_do,
-            )?;
+            let has_room = |it: &&Candidate| !no_room.contains_key(&it.node.name);
+            let with_room: Vec<_> = nodes.iter().filter(has_room).collect();
+            budget::avoid(pod, requirements, &with_room, spent, would_do)?;
         }
     }
     let choice = choose(requirements, count, nodes, devices)?;

@@ -252,17 +252,10 @@ impl Sessions {
             }
         }
         let events = async |pod: &Pod, filter: &str| {
-            let about = format!(
-                "{filter}involvedObject.uid={}",
-                pod.uid().unwrap_or_default()
-            );
+            let uid = pod.uid().unwrap_or_default();
+            let about = ListParams::default().fields(&format!("{filter}involvedObject.uid={uid}"));
             let events = Api::<Event>::namespaced(client.clone(), &namespace);
-            anyhow::Ok(
-                events
-                    .list(&ListParams::default().fields(&about))
-                    .await?
-                    .items,
-            )
+            events.list(&about).await.map(|list| list.items)
         };
         if let Some(pod) = pod.filter(|pod| waiting::lacks_sandbox(pod)) {
             observed.warnings = events(pod, "type=Warning,").await?;

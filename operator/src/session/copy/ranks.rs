@@ -144,10 +144,8 @@ pub fn separate(
         let fix = "What -e, the command after -- and copyOf.overrides give is left as it is. Give the values of a job of one pod there: one node, rank 0 and the address 127.0.0.1.";
         return Err(refusal(&unchanged).with_fix(fix));
     }
-    (draft.changes).extend(dropped(
-        "containers that need the job's other pods",
-        &helpers,
-    ));
+    let change = dropped("containers that need the job's other pods", &helpers);
+    draft.changes.extend(change);
     Ok(())
 }
 

@@ -36,22 +36,15 @@ impl<'a> Decision<'a> {
         let stop = self.reason_to_stop().or_else(|| self.too_many_pauses());
         let (mut all, mut writes) = (self.status.members.clone(), Vec::new());
         for member in &mut all {
-            let revoked = self.follow_member(member, stop.as_ref());
-            writes.extend(
-                revoked.and_then(|cause| {
-                    self.change_grant(member, |grant| grant.revoked = Some(cause))
-                }),
-            );
+            if let Some(cause) = self.follow_member(member, stop.as_ref()) {
+                writes.extend(self.change_grant(member, |grant| grant.revoked = Some(cause)));
+            }
         }
         members::sort(&mut all);
         self.status.members = all;
         if writes.is_empty() && stop.is_none() {
-            writes = match self
-                .status
-                .members
-                .iter()
-                .any(|it| it.phase == Phase::Pending)
-            {
+            let any_waits = self.unfinished().any(|it| it.phase == Phase::Pending);
+            writes = match any_waits {
                 true => self.take_turn(),
                 false => self.open_barrier(),
             };
@@ -151,10 +144,9 @@ impl<'a> Decision<'a> {
             .any(|it| self.grant_of(it).is_some());
         let (mut obstacles, mut writes) = (BTreeMap::new(), Vec::new());
         for member in self.unfinished().filter(|it| it.phase == Phase::Pending) {
-            obstacles.extend(
-                self.obstacle(member, has_begun)
-                    .map(|it| (member.uid.clone(), it)),
-            );
+            if let Some(cause) = self.obstacle(member, has_begun) {
+                obstacles.insert(member.uid.clone(), cause);
+            }
             let node = member.node.clone().unwrap_or_default();
             writes.push((node, member.uid.clone(), self.new_grant(member)));
         }

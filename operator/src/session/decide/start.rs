@@ -69,10 +69,8 @@ impl Decision<'_> {
         if !allowed.is_empty() && !allowed.contains(&self.session.namespace().unwrap_or_default()) {
             return Err(Code::NAMESPACE_NOT_ALLOWED.into());
         }
-        let (kept_mib, quota_mib) = (
-            self.observed.bytes_kept >> 20,
-            self.config.max_namespace_mib,
-        );
+        let kept_mib = self.observed.bytes_kept >> 20;
+        let quota_mib = self.config.max_namespace_mib;
         if quota_mib > 0 && kept_mib >= quota_mib && self.requirements.needs.report.is_some() {
             let evidence = format!("they keep {kept_mib} MiB, and the limit is {quota_mib}");
             return Err(Finding::from(Code::STORAGE_QUOTA_EXCEEDED).with_evidence(evidence));
@@ -87,14 +85,12 @@ impl Decision<'_> {
             Creation::Created(pod) => {
                 let (name, uid) = (pod.metadata.name.clone(), pod.uid());
                 self.new_pod = Some(pod);
-                (status.cause, status.pod) = (
-                    None,
-                    Some(SessionPod {
-                        name,
-                        uid,
-                        ..wanted
-                    }),
-                );
+                status.cause = None;
+                status.pod = Some(SessionPod {
+                    name,
+                    uid,
+                    ..wanted
+                });
                 return None;
             }
             Creation::Admitted(pod) => {

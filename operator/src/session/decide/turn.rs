@@ -144,14 +144,9 @@ impl Decision<'_> {
 
     fn standing_without_pod(&self) -> Standing {
         let lingers = |pod: &Pod| {
-            let (end, grace) = (
-                &pod.metadata.deletion_timestamp,
-                pod.metadata.deletion_grace_period_seconds,
-            );
-            self.is_older(
-                end.as_ref(),
-                PATIENCE_SECONDS.saturating_sub(grace.unwrap_or(0)),
-            )
+            let end = pod.metadata.deletion_timestamp.as_ref();
+            let grace = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
+            self.is_older(end, PATIENCE_SECONDS.saturating_sub(grace))
         };
         let lacks = |lack, cause: &Finding| Standing::Lacks(lack, cause.clone().into());
         match &self.status.cause {

@@ -44,13 +44,10 @@ pub fn avoid(
         let spent = spent.get(&it.node.name)?;
         (requirements.needs.counters && spent.remaining_seconds < needed).then_some(spent)
     };
-    let is_of_use = |it: &&&Candidate| would_do(std::slice::from_ref(**it));
-    let avoided = nodes
-        .iter()
-        .filter(|it| short(it).is_some())
-        .filter(is_of_use);
-    let avoided: Vec<_> = avoided
-        .filter_map(|it| Some((&it.node, short(it)?)))
+    let avoided: Vec<_> = (nodes.iter())
+        .filter_map(|it| Some((*it, short(it)?)))
+        .filter(|(it, _)| would_do(std::slice::from_ref(it)))
+        .map(|(it, spent)| (&it.node, spent))
         .collect();
     let Some((first, budget)) = avoided.iter().min_by_key(|(_, budget)| budget.until.0) else {
         return Ok(());

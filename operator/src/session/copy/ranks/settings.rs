@@ -85,10 +85,8 @@ impl Setting {
     fn names_others(&self) -> bool {
         match serde_json::from_str::<Value>(&self.value) {
             Ok(config) => {
-                fields(&config["cluster"])
-                    .flat_map(|it| items(it.1))
-                    .count()
-                    > 1
+                let hosts = fields(&config["cluster"]).flat_map(|it| items(it.1));
+                hosts.count() > 1
             }
             Err(_) => !is_own(&self.value),
         }

@@ -42,13 +42,10 @@ impl Decision<'_> {
         let starts = alone.into_iter().filter_map(|it| it.started_at);
         self.status.started_at = starts.map(|it| it.0).min().map(whole_seconds);
 
-        let phases = Vec::from_iter(self.unfinished().map(|it| it.phase));
-        if let Some(least) = phases.iter().min() {
-            let has_begun = self.status.started_at.is_some();
-            self.status.phase = if has_begun {
-                Phase::Profiling.max(*least)
-            } else {
-                *least
+        if let Some(least) = self.unfinished().map(|it| it.phase).min() {
+            self.status.phase = match self.status.started_at {
+                Some(_) => least.max(Phase::Profiling),
+                None => least,
             };
             let waiting = self.unfinished().filter(|it| it.cause.is_some());
             self.status.cause = self.named(&waiting.collect_vec(), "wait");
@@ -98,15 +95,11 @@ impl Decision<'_> {
     fn end_session(&mut self) {
         let all = || self.status.members.iter();
         let has_summary = |it: &Artifact| it.name == FileKind::Summary.file_name();
-        let cause = if all().any(|it| it.phase == Phase::Cancelled) {
-            all()
-                .find(|it| it.phase == Phase::Cancelled)
-                .and_then(|it| it.cause.clone())
-        } else if all().any(|it| it.phase == Phase::Failed) {
-            self.named(
-                &all().filter(|it| it.phase == Phase::Failed).collect_vec(),
-                "failed",
-            )
+        let failed = all().filter(|it| it.phase == Phase::Failed).collect_vec();
+        let cause = if let Some(cancelled) = all().find(|it| it.phase == Phase::Cancelled) {
+            cancelled.cause.clone()
+        } else if !failed.is_empty() {
+            self.named(&failed, "failed")
         } else if self.requirements.needs.report.is_some()
             && !self.status.artifacts.iter().any(has_summary)
         {
