@@ -1,4 +1,4 @@
-//! Compiles each file in the crate's folder `library` into a library for ncu to preload, which the crate embeds.
+//! Compiles each file in the crate's folder `library` into a shared library, which the crate embeds.
 //!
 //! They have no `std`, which would tie them to this machine's glibc and to libgcc. So Cargo cannot build them
 //! as crates of their own: they must abort on a panic, and tests always unwind.
@@ -10,7 +10,15 @@ use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=library");
-    println!("cargo::rerun-if-changed=../loading/library/shared");
+    // From another crate, and from the runner. With a path that is missing, Cargo would always build anew.
+    for shared in [
+        "../loading/library/shared",
+        "../crates/loading/library/shared",
+    ] {
+        if Path::new(shared).exists() {
+            println!("cargo::rerun-if-changed={shared}");
+        }
+    }
     for entry in std::fs::read_dir("library")? {
         let source = entry?.path();
         if source.extension().is_some_and(|it| it == "rs") {

@@ -5,27 +5,23 @@
 
 #![no_std]
 
-mod common;
+#[path = "shared/address.rs"]
+mod address;
+#[path = "../../crates/loading/library/shared/libc.rs"]
+mod libc;
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-use common::{AF_INET, Address, LOOPBACK};
+use address::{AF_INET, Address, LOOPBACK};
+use libc::{O_CLOEXEC, close, getenv, open, read};
 
-const O_CLOEXEC: c_int = 0o2_000_000;
-const RTLD_LAZY: c_int = 1;
 const SOCK_STREAM: c_int = 1;
 const DAEMON: &[u8] = b"--start-agent";
 
 unsafe extern "C" {
     fn atoi(text: *const c_char) -> c_int;
-    fn close(fd: c_int) -> c_int;
     fn connect(fd: c_int, address: *const Address, length: u32) -> c_int;
-    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
-    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
-    fn getenv(name: *const c_char) -> *const c_char;
     fn memmem(text: *const u8, length: usize, part: *const u8, of: usize) -> *const u8;
-    fn open(path: *const c_char, flags: c_int, ...) -> c_int;
-    fn read(fd: c_int, buffer: *mut u8, length: usize) -> isize;
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
 }
 
@@ -36,17 +32,15 @@ fn variable(name: &CStr) -> Option<*const c_char> {
 
 /// Its port alone could be another program's by now, and its process alone could be in another network.
 fn reach_daemon() -> Option<()> {
-    let (command_line, port) = (
-        variable(c"NSYS_GUARD_DAEMON")?,
-        variable(c"NSYS_GUARD_PORT")?,
-    );
+    let command_line = variable(c"NSYS_GUARD_DAEMON")?;
+    let port = variable(c"NSYS_GUARD_PORT")?;
     let mut words = core::mem::MaybeUninit::<[u8; 1024]>::uninit();
     let words = words.as_mut_ptr().cast::<u8>();
     // SAFETY: both texts are the environment's, the lengths are the buffers' own, and each descriptor is closed
     // once. A call on -1 only fails.
     unsafe {
         let file = open(command_line, O_CLOEXEC);
-        let length = usize::try_from(read(file, words, 1024)).unwrap_or(0);
+        let length = usize::try_from(read(file, words.cast(), 1024)).unwrap_or(0);
         close(file);
         if memmem(words, length, DAEMON.as_ptr(), DAEMON.len()).is_null() {
             return None;
@@ -66,13 +60,11 @@ fn reach_daemon() -> Option<()> {
 
 fn pass_on(name: &CStr, argument: *mut c_void) -> Option<c_int> {
     reach_daemon()?;
-    // SAFETY: both names end in a zero byte, and each of these functions takes at most one pointer.
-    unsafe {
-        let library = dlopen(variable(c"NSYS_GUARD_LIBRARY")?, RTLD_LAZY);
-        let function = (!library.is_null()).then(|| dlsym(library, name.as_ptr()))?;
-        let function: Option<extern "C" fn(*mut c_void) -> c_int> = core::mem::transmute(function);
-        Some(function?(argument))
-    }
+    let found = libc::named_by(c"NSYS_GUARD_LIBRARY", name);
+    // SAFETY: each of these functions takes at most one pointer. Null becomes None.
+    let function: Option<extern "C" fn(*mut c_void) -> c_int> =
+        unsafe { core::mem::transmute(found) };
+    Some(function?(argument))
 }
 
 #[unsafe(export_name = "InitializeInjection")]

@@ -5,11 +5,14 @@
 
 #![no_std]
 
-mod common;
+#[path = "shared/address.rs"]
+mod address;
+#[path = "../../crates/loading/library/shared/libc.rs"]
+mod libc;
 
 use core::ffi::{c_int, c_long};
 
-use common::{AF_INET, Address, LOOPBACK};
+use address::{AF_INET, Address, LOOPBACK};
 
 #[cfg(target_arch = "x86_64")]
 const SYS_BIND: c_long = 49;

@@ -76,7 +76,7 @@ unsafe extern "C" {
     pub fn fchmod(fd: c_int, mode: c_uint) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     pub fn fork() -> c_int;
-    fn getenv(name: *const c_char) -> *const c_char;
+    pub fn getenv(name: *const c_char) -> *const c_char;
     pub safe fn getpid() -> c_int;
     pub safe fn getppid() -> c_int;
     pub fn open(path: *const c_char, flags: c_int, ...) -> c_int;

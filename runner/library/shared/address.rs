@@ -1,4 +1,4 @@
-//! What both libraries need, as it is on Linux.
+//! An IPv4 address, as it is on Linux.
 
 pub const AF_INET: u16 = 2;
 pub const LOOPBACK: [u8; 4] = [127, 0, 0, 1];
@@ -11,12 +11,4 @@ pub struct Address {
     pub port: u16,
     pub host: [u8; 4],
     pub padding: [u8; 8],
-}
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    unsafe extern "C" {
-        safe fn abort() -> !;
-    }
-    abort()
 }
