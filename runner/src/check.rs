@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use gpuprof_diagnosis::{Code, Finding};
+use gpuprof_session::outcome::gate_failed;
 use gpuprof_session::plan::Plan;
 use gpuprof_session::remote::Guard;
 use gpuprof_session::rendezvous;
@@ -25,9 +26,7 @@ pub fn check(
     let command = &program::with_arguments(command, &plan.append_args)?;
     let target = program::check(command)?;
     plan.load.iter().try_for_each(program::check_load)?;
-    workspace
-        .make_tmp()
-        .map_err(|error| Finding::from(Code::GATE_FAILED).with_evidence(error.to_string()))?;
+    workspace.make_tmp().map_err(gate_failed)?;
     let mut checked = tool.check(target, gpus.len())?;
     // Last, since a musl image cannot load libcuda either, and naming musl helps more.
     // ncu looks for libcuda before its program begins, and nsys before it takes GPU metrics.
@@ -53,9 +52,10 @@ pub fn check_remote(guard: &Guard) -> Result<(), Finding> {
     let variables = std::env::vars_os();
     let variables =
         variables.map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-    let files = mounted::files().into_iter().map(|file| {
-        let text = String::from_utf8_lossy(&file.bytes).into();
-        (file.path.display().to_string(), text)
+    let files = mounted::files(mounted::is_secret_or_config_map).into_iter();
+    let files = files.map(|(path, bytes)| {
+        let text = String::from_utf8_lossy(&bytes).into();
+        (path.display().to_string(), text)
     });
     guard.check(variables, files)
 }

@@ -8,46 +8,44 @@ use procfs::process::{MountInfo, Process};
 /// Kubernetes allows no larger Secret or ConfigMap.
 const MOST_BYTES: u64 = 1 << 20;
 
-pub struct File {
-    pub path: PathBuf,
-    /// The kubelet and the Secrets Store CSI driver keep a Secret in memory, unlike a ConfigMap.
-    pub is_secret: bool,
-    pub bytes: Vec<u8>,
+/// The kubelet and the Secrets Store CSI driver keep a Secret in memory, unlike a ConfigMap.
+pub fn is_secret(mount: &MountInfo) -> bool {
+    mount.fs_type == "tmpfs"
 }
 
-pub fn files() -> Vec<File> {
+pub fn is_secret_or_config_map(mount: &MountInfo) -> bool {
+    is_secret(mount) || mount.root.contains("/kubernetes.io~configmap/")
+}
+
+/// Each with its path. Other mounts are left alone, since a look into a network's file system could hang.
+pub fn files(is_wanted: fn(&MountInfo) -> bool) -> Vec<(PathBuf, Vec<u8>)> {
     let mounts = Process::myself().and_then(|process| process.mountinfo());
-    mounts.iter().flatten().flat_map(files_of).collect()
+    let wanted = mounts.iter().flatten().filter(|it| is_wanted(it));
+    wanted.flat_map(files_of).collect()
 }
 
 /// Such a volume's files are in a folder `..DATE`, to which `..data` links, and a `subPath` is mounted from inside that.
-fn files_of(mount: &MountInfo) -> Vec<File> {
+fn files_of(mount: &MountInfo) -> Vec<(PathBuf, Vec<u8>)> {
     let mut path = PathBuf::from(mount.mount_point.to_string_lossy().replace(r"\040", " "));
-    // A look into a network's file system could hang.
-    let is_secret = mount.fs_type == "tmpfs";
-    if !is_secret && !mount.root.contains("/kubernetes.io~configmap/") {
-        return Vec::new();
-    }
     if !mount.root.contains("/..") {
         path.push("..data/");
     }
-    read(&path, is_secret)
+    read(&path)
 }
 
 /// What cannot be read here, the program cannot read either.
-fn read(path: &Path, is_secret: bool) -> Vec<File> {
+fn read(path: &Path) -> Vec<(PathBuf, Vec<u8>)> {
     match fs::symlink_metadata(path) {
         Ok(it) if it.is_dir() => {
             let entries = fs::read_dir(path).into_iter().flatten().flatten();
-            entries.flat_map(|it| read(&it.path(), is_secret)).collect()
+            entries.flat_map(|it| read(&it.path())).collect()
         }
         // It lies beside every pod's token, and may well be the name of a range.
         _ if path.ends_with("serviceaccount/..data/namespace") => Vec::new(),
-        Ok(it) if it.is_file() && it.len() <= MOST_BYTES => vec![File {
-            path: path.iter().filter(|it| *it != "..data").collect(),
-            is_secret,
-            bytes: fs::read(path).unwrap_or_default(),
-        }],
+        Ok(it) if it.is_file() && it.len() <= MOST_BYTES => {
+            let known_as = path.iter().filter(|it| *it != "..data").collect();
+            vec![(known_as, fs::read(path).unwrap_or_default())]
+        }
         _ => Vec::new(),
     }
 }
@@ -89,13 +87,13 @@ mod tests {
                 "1 0 0:9 {inside} {}/{place} ro - {kind} a rw",
                 root.display()
             );
-            for file in files_of(&MountInfo::from_line(&line).unwrap()) {
-                let path = file.path.strip_prefix(root).unwrap().display();
-                found.push(format!(
-                    "{path} {} {}",
-                    file.is_secret,
-                    file.bytes.escape_ascii()
-                ));
+            let mount = MountInfo::from_line(&line).unwrap();
+            if !is_secret_or_config_map(&mount) {
+                continue;
+            }
+            for (path, bytes) in files_of(&mount) {
+                let (path, text) = (path.strip_prefix(root).unwrap(), bytes.escape_ascii());
+                found.push(format!("{} {} {text}", path.display(), is_secret(&mount)));
             }
         }
         let expected = [

@@ -47,6 +47,7 @@ pub fn gather(secrets: &mut Secrets, volume: &Path) {
             false => secrets.add_unless_short(&value.into_vec()),
         }
     }
-    let files = mounted::files().into_iter().filter(|it| it.is_secret);
-    files.for_each(|it| secrets.add_file(&it.bytes));
+    for (_, bytes) in mounted::files(mounted::is_secret) {
+        secrets.add_file(&bytes);
+    }
 }

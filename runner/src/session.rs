@@ -17,6 +17,7 @@ use gpuprof_injection::companion::Companion;
 use gpuprof_injection::locks::Locks;
 use gpuprof_injection::stranded;
 use gpuprof_nsight::{Secrets, crash};
+use gpuprof_session::outcome::gate_failed;
 use gpuprof_session::plan::Plan;
 use gpuprof_session::runner::{Effect, Event, Exit, Look, Runner};
 use gpuprof_session::wire::{FileKind, GREETING, Order, Outcome, Stage, Status, VERSION, encode};
@@ -240,7 +241,7 @@ impl Pod {
         load::forget_start(&self.workspace);
         secrets::gather(&mut self.secrets, self.workspace.dir());
         if let Err(error) = self.tool.prepare() {
-            return self.fail(Finding::from(Code::GATE_FAILED).with_evidence(error.to_string()));
+            return self.fail(gate_failed(error));
         }
         let started = ProfilerProcess::start(
             command,
