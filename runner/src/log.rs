@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use gpuprof_diagnosis::{Explainer, Finding, RunFacts};
+
 pub struct Log {
     head: Vec<u8>,
     tail: VecDeque<u8>,
@@ -73,6 +75,16 @@ impl Log {
         contents.extend(&self.tail);
         contents
     }
+}
+
+/// The causes that a profiler's output names, root cause first.
+pub fn causes(output: &[u8]) -> Vec<Finding> {
+    let mut explainer = Explainer::default();
+    explainer.feed(output);
+    explainer.finish_with(&RunFacts {
+        access_granted: true,
+        ..RunFacts::default()
+    })
 }
 
 #[cfg(test)]

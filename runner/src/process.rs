@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use gpuprof_diagnosis::{Code, Explainer, RunFacts};
+use gpuprof_diagnosis::Code;
 use gpuprof_injection::companion::Companion;
 use gpuprof_injection::leftovers::{self, Leftovers};
 use gpuprof_nsight::crash::{Launch, Progress, children};
@@ -22,7 +22,7 @@ use rustix::process::{
 };
 
 use crate::input::Input;
-use crate::log::Log;
+use crate::log::{self, Log};
 use crate::output::{Logged, lock};
 
 /// A process stuck in the driver ignores SIGKILL, and the node must not wait for it.
@@ -111,14 +111,8 @@ impl ProfilerProcess {
 
     /// Whether the ended profiler's output may mean that the counters were busy.
     pub fn met_busy_counters(&self) -> bool {
-        let mut explainer = Explainer::default();
-        explainer.feed(&self.program.drained());
-        let facts = RunFacts {
-            counters_were_free: false,
-            access_granted: true,
-            kernel_filter: false,
-        };
-        (explainer.finish_with(&facts).iter()).any(|cause| cause.code == Code::COUNTERS_BUSY)
+        let causes = log::causes(&self.program.drained());
+        causes.iter().any(|cause| cause.code == Code::COUNTERS_BUSY)
     }
 
     pub fn log(&self) -> Vec<u8> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use gpuprof_crds::options::{CudaGraphs, NsysOptions};
 use gpuprof_diagnosis::GpuProcess;
-use gpuprof_nsight::Resident;
+use gpuprof_nsight::{Error, Nsys, Resident};
 use gpuprof_session::wire::STANDBY_SOCKET;
 
 use crate::workspace::Workspace;
@@ -49,6 +49,12 @@ impl Folder {
         } else {
             CudaGraphs::Whole
         })
+    }
+
+    /// The pod's nsys, for its session of this name.
+    pub fn resident(&self, name: String) -> Result<Resident, Error> {
+        let (nsys, tmp) = (Nsys::find(Some(&self.tool()))?, self.tmp());
+        Ok(Resident { nsys, tmp, name })
     }
 
     pub fn socket(&self) -> PathBuf {

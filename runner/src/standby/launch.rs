@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use gpuprof_diagnosis::{Code, Finding};
-use gpuprof_nsight::{Nsys, Resident};
 use gpuprof_session::outcome::cut;
 use gpuprof_session::wire::SHELL;
 use serde::{Deserialize, Serialize};
@@ -62,13 +61,8 @@ pub fn await_verdict(folder: &Folder) -> Verdict {
         }
         sleep(POLL);
     }
-    settle(
-        folder,
-        Err(unfit(format!(
-            "nsys had not started after {} s",
-            LIMIT.as_secs()
-        ))),
-    )
+    let late = format!("nsys had not started after {} s", LIMIT.as_secs());
+    settle(folder, Err(unfit(late)))
 }
 
 fn unfit(why: impl AsRef<str>) -> Finding {
@@ -94,19 +88,12 @@ fn try_launch(folder: &Folder) -> Result<Launched> {
     if !Path::new(SHELL).exists() {
         bail!("the image has no {SHELL}");
     }
-    let resident = Resident {
-        nsys: Nsys::find(Some(&folder.tool()))?,
-        tmp: folder.tmp(),
-        name: format!("gpuprof-{:x}", RandomState::new().hash_one(&folder.volume)),
-    };
-    let (runner, volume) = (
-        std::env::current_exe()?.into(),
-        folder.volume.clone().into(),
-    );
-    let mut command = resident.launch(
-        &folder.options(),
-        &[runner, "--dir".into(), volume, "hold-place".into()],
-    )?;
+    let name = format!("gpuprof-{:x}", RandomState::new().hash_one(&folder.volume));
+    let resident = folder.resident(name)?;
+    let runner = std::env::current_exe()?.into();
+    let volume = folder.volume.clone().into();
+    let hold_place = [runner, "--dir".into(), volume, "hold-place".into()];
+    let mut command = resident.launch(&folder.options(), &hold_place)?;
     let log = File::create(folder.file("launch.log"))?;
     let mut nsys = command.stdout(log.try_clone()?).stderr(log).spawn()?;
     let placeholder = loop {

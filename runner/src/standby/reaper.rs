@@ -26,10 +26,8 @@ pub fn start(folder: &Folder) -> io::Result<()> {
     helper.arg("serve-standby");
     helper.env("LD_PRELOAD", folder.loopback_library());
     helper.env("HOME", folder.tmp()).env("TMPDIR", folder.tmp());
-    let (program, null) = (
-        getpid(),
-        File::options().read(true).write(true).open("/dev/null")?,
-    );
+    let program = getpid();
+    let null = File::options().read(true).write(true).open("/dev/null")?;
 
     // SAFETY: with no flags this is a fork, of a process with one thread. The child never execs, which would
     // give it an exit signal, and never returns.

@@ -9,8 +9,8 @@ use std::thread::{self, sleep};
 use std::time::{Duration, UNIX_EPOCH};
 
 use gpuprof_crds::options::{Capture, NsysOptions};
-use gpuprof_diagnosis::{Code, Explainer, Finding, RunFacts, is_warning};
-use gpuprof_nsight::{Error, Nsys, Release, Resident, ResidentState, Secrets};
+use gpuprof_diagnosis::{Code, Finding, is_warning};
+use gpuprof_nsight::{Error, Release, Resident, ResidentState, Secrets};
 use gpuprof_session::outcome::cut;
 use gpuprof_session::plan::Plan;
 use gpuprof_session::profiler::Profiler;
@@ -21,9 +21,10 @@ use procfs::process::Process;
 use super::family;
 use super::folder::Folder;
 use super::launch::Verdict;
-use crate::{gpu, memory, pack, secrets, tool};
+use crate::{gpu, log, memory, pack, secrets, tool};
 
 const TITLE: &str = "Nsight Systems";
+const COMMAND_LOG: &str = "command.log";
 const POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_millis(200);
 /// What the container's memory limit must leave before a capture, and while its report is written.
@@ -58,16 +59,9 @@ impl Worker {
         done: impl Fn(u64, Result<Done, Finding>) + Send + 'static,
     ) -> Sender<(u64, Work)> {
         let resident = verdict.and_then(|launched| {
-            let nsys = Nsys::find(Some(&folder.tool())).map_err(cause)?;
-            let resident = Resident {
-                nsys,
-                tmp: folder.tmp(),
-                name: launched.session,
-            };
-            Ok((
-                resident,
-                Process::new(launched.daemon).map_err(|_| no_daemon())?,
-            ))
+            let resident = folder.resident(launched.session).map_err(cause)?;
+            let daemon = Process::new(launched.daemon).map_err(|_| no_daemon())?;
+            Ok((resident, daemon))
         });
         let mut worker = Self {
             options: folder.options(),
@@ -122,17 +116,12 @@ impl Worker {
         let release = match self.release {
             Some(release) => release,
             None => {
-                let rehearsed =
-                    resident
-                        .nsys
-                        .rehearse(&self.options, &Capture::default(), &files.tmp());
-                *self.release.insert(
-                    rehearsed
-                        .and_then(|()| resident.nsys.release())
-                        .map_err(cause)?,
-                )
+                let nsys = &resident.nsys;
+                let rehearsed = nsys.rehearse(&self.options, &Capture::default(), &files.tmp());
+                rehearsed.and_then(|()| nsys.release()).map_err(cause)?
             }
         };
+        self.release = Some(release);
         if release >= NEEDS_UVM_TOOLS
             && let Err(error) = File::options().read(true).write(true).open(UVM_TOOLS)
         {
@@ -142,10 +131,8 @@ impl Worker {
                 Finding::new(Code::GPU_DEVICES_MISSING, summary).with_evidence(error.to_string())
             );
         }
-        let (visible, given) = (
-            gpu::gpu_devices(Path::new("/dev")).len(),
-            BTreeSet::from_iter(gpus).len(),
-        );
+        let visible = gpu::gpu_devices(Path::new("/dev")).len();
+        let given = BTreeSet::from_iter(gpus).len();
         if window.gpu_metrics && visible > given {
             let summary = "GPU metrics would take the counters of GPUs that the pod was not given.";
             return Err(Finding::new(Code::GPU_NOT_SELECTABLE, summary)
@@ -158,11 +145,8 @@ impl Worker {
             gpu_metrics: Some(window.gpu_metrics),
             ..self.options.clone()
         };
-        self.start = Some(
-            resident
-                .start(&options, &files.file(FileKind::Timeline))
-                .map_err(cause)?,
-        );
+        let start = resident.start(&options, &files.file(FileKind::Timeline));
+        self.start = Some(start.map_err(cause)?);
         Ok(Done::Checked {
             tool: release.to_string(),
         })
@@ -198,45 +182,46 @@ impl Worker {
         command: &mut Command,
         enough: fn(&str) -> bool,
     ) -> Result<Option<Child>, Finding> {
-        // Not a pipe, which a daemon that the command leaves behind would keep open.
-        let path = self.folder.file("command.log");
         loop {
-            let file = File::create(&path).map_err(failed)?;
+            // Not a pipe, which a daemon that the command leaves behind would keep open.
+            let file = File::create(self.folder.file(COMMAND_LOG)).map_err(failed)?;
             command
                 .stdout(file.try_clone().map_err(failed)?)
                 .stderr(file);
             let mut child = command.spawn().map_err(failed)?;
             let (status, output) = loop {
                 let status = child.try_wait().map_err(failed)?;
-                let output =
-                    String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();
+                let output = self.command_output();
                 match status {
                     Some(status) => break (status, output),
                     None if enough(&output) => return Ok(Some(child)),
                     None => sleep(POLL),
                 }
             };
-            if !status.success() {
-                self.resident()?;
-            }
-            // A command waits only 3 s for a busy nsys. One that stays busy is killed, which ends this.
-            if status.success() || !output.contains("timed out") {
+            if status.success() {
                 self.log.push_str(&output);
-                return if status.success() {
-                    Ok(None)
-                } else {
-                    Err(explain(&format!("{output}{status}")))
-                };
+                return Ok(None);
+            }
+            self.resident()?;
+            // A command waits only 3 s for a busy nsys. One that stays busy is killed, which ends this.
+            if !output.contains("timed out") {
+                self.log.push_str(&output);
+                return Err(explain(&format!("{output}{status}")));
             }
             sleep(RETRY);
         }
     }
 
+    /// What the latest command has printed so far.
+    fn command_output(&self) -> String {
+        let output = fs::read(self.folder.file(COMMAND_LOG)).unwrap_or_default();
+        String::from_utf8_lossy(&output).into_owned()
+    }
+
     fn await_report(&mut self) {
         if let Some(mut writer) = self.writer.take() {
             writer.wait().ok();
-            let output = fs::read(self.folder.file("command.log")).unwrap_or_default();
-            self.log.push_str(&String::from_utf8_lossy(&output));
+            self.log.push_str(&self.command_output());
         }
     }
 
@@ -299,11 +284,10 @@ fn sparing_memory<T>(work: impl FnOnce() -> T) -> Result<T, Finding> {
     });
     let result = work();
     drop(working);
-    guard
-        .join()
-        .ok()
-        .flatten()
-        .map_or(Ok(result), |room| Err(short_of_memory(room)))
+    match guard.join() {
+        Ok(Some(room)) => Err(short_of_memory(room)),
+        _ => Ok(result),
+    }
 }
 
 fn no_daemon() -> Finding {
@@ -325,15 +309,7 @@ fn failed(why: impl ToString) -> Finding {
 
 /// The cause that nsys's output names, if it is a known one.
 fn explain(output: &str) -> Finding {
-    let mut explainer = Explainer::default();
-    explainer.feed(output.as_bytes());
-    let facts = RunFacts {
-        counters_were_free: false,
-        access_granted: true,
-        kernel_filter: false,
-    };
-    let mut causes = explainer.finish_with(&facts).into_iter();
-    causes
-        .find(|it| !is_warning(&it.code))
-        .unwrap_or_else(|| failed(output))
+    let mut causes = log::causes(output.as_bytes()).into_iter();
+    let known = causes.find(|it| !is_warning(&it.code));
+    known.unwrap_or_else(|| failed(output))
 }
