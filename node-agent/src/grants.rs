@@ -11,6 +11,7 @@ use gpuprof_diagnosis::Finding;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::hold_client::Message;
 use crate::member;
 use crate::member::pod::{MemberInputs, MemberPod};
 use crate::status::{MembersStatus, update};
@@ -23,10 +24,11 @@ pub async fn recover(node: &MemberInputs, members: &watch::Sender<MembersStatus>
     let grants = grants(node);
     let (recovered, ended) = roster::recover(&grants, published.unwrap_or_default().runs);
     members.send_replace(recovered);
-    for uid in ended {
-        node.holds.leave(uid, true);
+    for run in ended {
+        node.holds.send(Message::Leave { run, ended: true });
     }
-    node.holds.keep_only(grants.into_keys().collect());
+    let granted = grants.into_keys().collect();
+    node.holds.send(Message::KeepOnly(granted));
 }
 
 pub async fn follow(node: Arc<MemberInputs>, members: watch::Sender<MembersStatus>) {

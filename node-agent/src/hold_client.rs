@@ -6,27 +6,31 @@ use gpuprof_session::claim::Answer;
 use tokio::sync::{mpsc, watch};
 
 pub enum Message {
+    /// A running pod's new session does not inherit the pauses of its last.
     Begin(String),
+    /// Asks for the counters. Only this claim's answers come on the channel. `tenant` is the namespace.
     Claim {
         claim: Claim,
         tenant: String,
         answers: watch::Sender<Answer>,
     },
+    /// Announces a capture that the previous agent had admitted. The channel tells of its eviction.
     Resume {
         run: String,
         gpus: Vec<String>,
         answers: watch::Sender<Answer>,
     },
+    /// Gives up a claim while the program lives on behind its lock. The channel tells if it is ended after all.
     Park {
         run: String,
         gpus: Vec<String>,
         answers: watch::Sender<Answer>,
     },
-    Leave {
-        run: String,
-        ended: bool,
-    },
+    /// Gives up a claim. `ended` says that the profiler was seen to end, or never started.
+    Leave { run: String, ended: bool },
+    /// After a start, ends the runs of an adopted hold that are not among these.
     KeepOnly(Vec<String>),
+    /// Ends any hold, and refuses every later claim with this cause.
     Close(Finding),
 }
 
@@ -39,52 +43,17 @@ impl HoldClient {
         (Self(sender), inbox)
     }
 
-    /// A running pod's new session does not inherit the pauses of its last.
-    pub fn begin(&self, run: String) {
-        self.send(Message::Begin(run));
-    }
-
-    /// Asks for the counters. Only this claim's answers come on the channel. `tenant` is the namespace.
-    pub fn claim(&self, claim: Claim, tenant: String) -> watch::Receiver<Answer> {
+    /// Sends a message with a new channel for its answers.
+    pub fn ask(
+        &self,
+        message: impl FnOnce(watch::Sender<Answer>) -> Message,
+    ) -> watch::Receiver<Answer> {
         let (answers, receiver) = watch::channel(Answer::Looking);
-        self.send(Message::Claim {
-            claim,
-            tenant,
-            answers,
-        });
+        self.send(message(answers));
         receiver
     }
 
-    /// Announces a capture that the previous agent had admitted. The channel tells of its eviction.
-    pub fn resume(&self, run: String, gpus: Vec<String>) -> watch::Receiver<Answer> {
-        let (answers, receiver) = watch::channel(Answer::Looking);
-        self.send(Message::Resume { run, gpus, answers });
-        receiver
-    }
-
-    /// Gives up a claim while the program lives on behind its lock. The channel tells if it is ended after all.
-    pub fn park(&self, run: String, gpus: Vec<String>) -> watch::Receiver<Answer> {
-        let (answers, receiver) = watch::channel(Answer::Looking);
-        self.send(Message::Park { run, gpus, answers });
-        receiver
-    }
-
-    /// Gives up a claim. `ended` says that the profiler was seen to end, or never started.
-    pub fn leave(&self, run: String, ended: bool) {
-        self.send(Message::Leave { run, ended });
-    }
-
-    /// After a start, ends the runs of an adopted hold that are not among these.
-    pub fn keep_only(&self, granted: Vec<String>) {
-        self.send(Message::KeepOnly(granted));
-    }
-
-    /// Ends any hold, and refuses every later claim with this cause.
-    pub fn close(&self, cause: Finding) {
-        self.send(Message::Close(cause));
-    }
-
-    fn send(&self, message: Message) {
+    pub fn send(&self, message: Message) {
         // The holds' task ends only with the process.
         self.0.send(message).ok();
     }

@@ -22,6 +22,7 @@ use gpuprof_session::member::protocol::{Effect, Event};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+use crate::hold_client::Message;
 use crate::status::{self, MembersStatus};
 use jobs::Jobs;
 use pod::MemberPod;
@@ -42,7 +43,7 @@ pub async fn run(
         "run begins"
     );
     if earlier.is_none() {
-        node.holds.begin(uid.clone());
+        node.holds.send(Message::Begin(uid.clone()));
     }
     let (mut member, first) = Member::new(grant.clone(), node.config.max_report_mib, earlier);
     let run = || members.borrow().runs.get(uid).cloned();
@@ -71,16 +72,24 @@ pub async fn run(
                 match effect {
                     Effect::Start { job, deadline } => next = Some((job, deadline)),
                     Effect::Claim { gpus, limit } => {
-                        answers = holds.claim(Claim { run, gpus, limit }, grant.namespace.clone());
+                        answers = holds.ask(|answers| Message::Claim {
+                            claim: Claim { run, gpus, limit },
+                            tenant: grant.namespace.clone(),
+                            answers,
+                        });
                     }
-                    Effect::Resume { gpus } => answers = holds.resume(run, gpus),
-                    Effect::Park { gpus } => answers = holds.park(run, gpus),
+                    Effect::Resume { gpus } => {
+                        answers = holds.ask(|answers| Message::Resume { run, gpus, answers });
+                    }
+                    Effect::Park { gpus } => {
+                        answers = holds.ask(|answers| Message::Park { run, gpus, answers });
+                    }
                     Effect::RememberPauseFirst(release) => {
                         if let Err(error) = node.pause_first.add(release) {
                             tracing::warn!(%error, "cannot note that a release needs the pause first");
                         }
                     }
-                    Effect::Leave { ended } => holds.leave(run, ended),
+                    Effect::Leave { ended } => holds.send(Message::Leave { run, ended }),
                     Effect::Exit => return,
                 }
             }
@@ -89,10 +98,8 @@ pub async fn run(
 }
 
 fn write_status(pod: &MemberPod, member: &Member, members: &mut MembersStatus) {
-    let (old, new) = (
-        members.runs.entry(pod.uid.clone()).or_default(),
-        member.status(),
-    );
+    let old = members.runs.entry(pod.uid.clone()).or_default();
+    let new = member.status();
     if new.phase == RunPhase::Finished && old.phase != RunPhase::Finished {
         tracing::info!(
             namespace = pod.grant.namespace,
@@ -101,11 +108,7 @@ fn write_status(pod: &MemberPod, member: &Member, members: &mut MembersStatus) {
             "run ends"
         );
     }
-    *old = RunStatus {
-        started_at: old
-            .started_at
-            .take()
-            .or(member.has_captured().then(status::now)),
-        ..new.clone()
-    };
+    let started_at = old.started_at.take();
+    old.clone_from(new);
+    old.started_at = started_at.or(member.has_captured().then(status::now));
 }

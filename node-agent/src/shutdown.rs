@@ -11,7 +11,7 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::hold_client::HoldClient;
+use crate::hold_client::{HoldClient, Message};
 use crate::node_status::NodeStatus;
 use crate::{publish, rights};
 
@@ -39,7 +39,7 @@ impl Shutdown {
             Code::AGENT_UNAVAILABLE,
             "The node's agent was removed during the run.",
         );
-        self.holds.close(cause.clone());
+        self.holds.send(Message::Close(cause.clone()));
         self.removal.send_replace(Some(cause));
         let released = async {
             while self.has_hold() || self.has_unfinished_member() {
