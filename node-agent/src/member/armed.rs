@@ -16,21 +16,11 @@ const MOST_LEAD: Duration = Duration::from_secs(10);
 
 /// Connects to the pod's gate, and names the session. With `retry`, a helper that is starting gets time.
 pub async fn attach(pod: &MemberPod, retry: bool) -> Result<Gate, Finding> {
-    let unavailable = |why: String| Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(why);
-    spare(pod).map_err(|error| unavailable(format!("it cannot write to its folder: {error}")))?;
+    pod.spare()?;
     if retry {
-        let found = pod.get().await;
-        let found = found.map_err(|error| unavailable(gpuprof_cluster::describe(&error)))?;
-        let containers = found
-            .ok_or(Code::POD_LOST)?
-            .spec
-            .unwrap_or_default()
-            .containers;
-        let container = containers
-            .into_iter()
-            .find(|it| it.name == pod.grant.container);
-        let command = container.and_then(|it| it.command).unwrap_or_default();
-        own_command(&command).ok_or(Code::NOT_ARMED)?;
+        let found = pod.read().await?;
+        let command = pod.container(&found).and_then(|it| it.command.as_deref());
+        command.and_then(own_command).ok_or(Code::NOT_ARMED)?;
     }
     let mut gate = Gate::connect(pod, STANDBY_SOCKET, retry).await?;
     let options = pod.grant.attach.as_ref().and_then(|it| it.nsys.as_ref());
@@ -45,27 +35,12 @@ pub async fn attach(pod: &MemberPod, retry: bool) -> Result<Gate, Finding> {
     Ok(gate)
 }
 
-/// Keeps every last resort from ending the pod's processes, for as long as the kubelet has the pod.
-pub fn spare(pod: &MemberPod) -> std::io::Result<()> {
-    let config = &pod.node.config;
-    pod.node
-        .host
-        .spared
-        .forget(|uid| matches!(config.pod_dir(uid).try_exists(), Ok(false)));
-    pod.node.host.spared.add(&pod.uid)
-}
-
 /// The operator revokes the grant if the others take too long.
 pub async fn await_barrier(pod: &MemberPod) {
     let view = &pod.node.view;
     let start = || {
-        view.profiling_node()?
-            .spec
-            .grants
-            .get(&pod.uid)?
-            .attach
-            .as_ref()?
-            .start_at_ms
+        let node = view.profiling_node()?;
+        node.spec.grants.get(&pod.uid)?.attach.as_ref()?.start_at_ms
     };
     let mut at = None;
     let is_set = |(): &()| {

@@ -1,7 +1,7 @@
 //! Gathers what a member's checks need to know of the node and the pod.
 
 use gpuprof_crds::is_offered;
-use gpuprof_diagnosis::{Code, Finding};
+use gpuprof_diagnosis::Finding;
 use gpuprof_probe::Depth;
 use gpuprof_session::member::gpus::Allocation;
 use k8s_openapi::api::core::v1::Pod;
@@ -13,11 +13,8 @@ use crate::{kubelet, view};
 /// Fails only if the pod cannot be read.
 pub async fn inspect(member: &MemberPod) -> Result<(Pod, Allocation), Finding> {
     let (node, grant) = (&member.node, &member.grant);
-    let pod = member.get().await.map_err(|error| {
-        Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(gpuprof_cluster::describe(&error))
-    })?;
     // The kubelet's answer goes by name, so the name must still be this pod's.
-    let pod = pod.ok_or(Code::POD_LOST)?;
+    let pod = member.read().await?;
 
     let mut probed = node.status.probe.clone();
     probed.wait_for(Option::is_some).await.ok();

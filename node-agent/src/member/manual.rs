@@ -6,16 +6,10 @@ use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_session::member::protocol::Event;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::armed::spare;
-use super::pod::{MemberPod, started};
-
-fn cannot_write(error: impl std::fmt::Display) -> Finding {
-    let evidence = format!("it cannot write to its folder: {error}");
-    Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(evidence)
-}
+use super::pod::{MemberPod, cannot_write, started};
 
 pub async fn container(member: &MemberPod, pod: &Pod) -> Result<Event, Finding> {
-    spare(member).map_err(cannot_write)?;
+    member.spare()?;
     let id = started(pod, &member.grant.container).and_then(|it| it.container_id.as_ref());
     let (_runtime, id) = id
         .and_then(|it| it.split_once("://"))

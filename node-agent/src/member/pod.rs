@@ -8,7 +8,7 @@ use gpuprof_crds::{Grant, ProfilingNode, Program, RunPhase};
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_pause::host::HostMethods;
 use gpuprof_session::wire::{SOCKET, VOLUME};
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
 use kube::{Api, Client};
 use tokio::time::{sleep, timeout};
 
@@ -54,10 +54,30 @@ impl MemberPod {
     }
 
     /// None once the pod is gone, even if another has taken its name.
-    pub async fn get(&self) -> kube::Result<Option<Pod>> {
+    async fn get(&self) -> kube::Result<Option<Pod>> {
         let pods = Api::<Pod>::namespaced(self.node.client.clone(), &self.grant.namespace);
         let pod = pods.get_opt(&self.grant.pod).await?;
         Ok(pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&self.uid)))
+    }
+
+    /// Fails if the pod is gone or cannot be read.
+    pub async fn read(&self) -> Result<Pod, Finding> {
+        let pod = self.get().await.map_err(|error| {
+            Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(gpuprof_cluster::describe(&error))
+        })?;
+        Ok(pod.ok_or(Code::POD_LOST)?)
+    }
+
+    pub fn container<'a>(&self, pod: &'a Pod) -> Option<&'a Container> {
+        let mut containers = pod.spec.as_ref()?.containers.iter();
+        containers.find(|it| it.name == self.grant.container)
+    }
+
+    /// Keeps every last resort from ending the pod's processes, for as long as the kubelet has the pod.
+    pub fn spare(&self) -> Result<(), Finding> {
+        let (config, spared) = (&self.node.config, &self.node.host.spared);
+        spared.forget(|uid| matches!(config.pod_dir(uid).try_exists(), Ok(false)));
+        spared.add(&self.uid).map_err(cannot_write)
     }
 
     /// Waits while the pod has its volume and no gate. The operator revokes the grant of a pod that is late.
@@ -97,9 +117,8 @@ impl MemberPod {
         if let Some(status) = started(pod, &self.grant.container) {
             return id(status);
         }
-        let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        let container = containers.find(|it| it.name == self.grant.container)?;
-        match kubelet::image_id(&self.node.config, container.image.as_ref()?).await {
+        let name = self.container(pod)?.image.as_ref()?;
+        match kubelet::image_id(&self.node.config, name).await {
             Ok(id) => Some(id),
             Err(_) => id(&timeout(STATUS_TIMEOUT, self.reported()).await.ok()?.ok()?),
         }
@@ -145,6 +164,11 @@ impl MemberPod {
         let gone = |(): &()| !self.node.view.snapshot().pod(&self.uid).is_some_and(stays);
         self.node.view.changes().wait_for(gone).await.ok();
     }
+}
+
+pub fn cannot_write(error: impl std::fmt::Display) -> Finding {
+    let evidence = format!("it cannot write to its folder: {error}");
+    Finding::from(Code::AGENT_UNAVAILABLE).with_evidence(evidence)
 }
 
 fn stays(pod: &Pod) -> bool {
