@@ -117,11 +117,8 @@ pub async fn devices(config: &Config, grant: &Grant) -> Result<Vec<String>> {
 
 async fn running_pods(socket: &Path) -> Result<usize> {
     let filter = Some(SandboxFilter { state: Some(()) });
-    let (method, request) = (
-        "/runtime.v1.RuntimeService/ListPodSandbox",
-        ListSandboxesRequest { filter },
-    );
-    let list: ListSandboxesResponse = call(socket, method, request).await?;
+    let method = "/runtime.v1.RuntimeService/ListPodSandbox";
+    let list: ListSandboxesResponse = call(socket, method, ListSandboxesRequest { filter }).await?;
     Ok(list.sandboxes.len())
 }
 

@@ -63,10 +63,8 @@ async fn kubelets_client(config: &Config) -> Result<Client> {
     // Keep our own address of the API server: the kubelet's may be a proxy on the node's loopback.
     let mut config = kube::Config::incluster()?;
     config.root_cert_file = None;
-    let (runtime, (sender, client)) = (
-        tokio::runtime::Handle::current(),
-        tokio::sync::oneshot::channel(),
-    );
+    let runtime = tokio::runtime::Handle::current();
+    let (sender, client) = tokio::sync::oneshot::channel();
     // The thread ends with the call, so its namespaces leak nowhere.
     std::thread::Builder::new().spawn(move || {
         sender.send(runtime.block_on(log_in(&process, config))).ok();

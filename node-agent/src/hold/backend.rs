@@ -62,6 +62,14 @@ impl NodeBackend {
     fn observer<'a>(&'a self, collectors: Option<&'a Collectors>) -> NodeObserver<'a> {
         NodeObserver::new(&self.clocks.probe, collectors)
     }
+
+    /// None unless the driver names the holder.
+    fn owner_of_holder(&self, gpu: &GpuObservation) -> Option<Owner> {
+        match gpu.holder {
+            HolderQuery::Held { pid } => self.clocks.probe.host.owner_of(pid),
+            _ => None,
+        }
+    }
 }
 
 impl Backend for NodeBackend {
@@ -206,27 +214,18 @@ impl Backend for NodeBackend {
     /// The run could reserve these counters a moment ago, so a test of them disturbs nobody else.
     async fn may_hold_counters(&mut self, run: &str, gpus: &[String]) -> bool {
         let tested = self.clocks.probe.test_counters(gpus).await;
-        let is_anothers = |holder: &HolderQuery| {
-            let HolderQuery::Held { pid } = holder else {
-                return false;
-            };
-            let owner = self.clocks.probe.host.owner_of(*pid);
-            owner.is_some_and(|owner| owner != Owner::Pod { uid: run.into() })
-        };
-        (tested.iter()).any(|gpu| gpu.counters().any_held() && !is_anothers(&gpu.holder))
+        let own = Owner::Pod { uid: run.into() };
+        let may_be_own = |gpu| self.owner_of_holder(gpu).is_none_or(|owner| owner == own);
+        (tested.iter()).any(|gpu| gpu.counters().any_held() && may_be_own(gpu))
     }
 
     async fn named_holders(&mut self) -> Vec<String> {
-        let probe = &self.clocks.probe;
         let ask = |prober: &mut Prober, depth| prober.observe_counters(depth, &[]);
-        let pod = |gpu: &GpuObservation| match gpu.holder {
-            HolderQuery::Held { pid } => match probe.host.owner_of(pid)? {
-                Owner::Pod { uid } => Some(uid),
-                _ => None,
-            },
+        let seen = self.clocks.probe.run(Depth::Passive, ask).await;
+        let pod = |gpu| match self.owner_of_holder(gpu)? {
+            Owner::Pod { uid } => Some(uid),
             _ => None,
         };
-        let seen = probe.run(Depth::Passive, ask).await;
         seen.gpus.iter().filter_map(pod).collect()
     }
 
