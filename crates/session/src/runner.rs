@@ -9,7 +9,6 @@ mod tests;
 
 use std::time::Duration;
 
-use gpuprof_crds::options::Capture;
 use gpuprof_diagnosis::Finding;
 
 use crate::plan::Plan;
@@ -34,10 +33,7 @@ enum State {
 /// Times count from the runner's start.
 #[derive(Debug)]
 pub struct Runner {
-    stop_grace: Duration,
-    capture: Capture,
-    takes_turns: bool,
-    has_load: bool,
+    plan: Plan,
     /// These two are known from the check on.
     release: String,
     counts: Counts,
@@ -48,15 +44,10 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(plan: &Plan) -> Self {
-        let needs = plan.profiler.needs(&plan.capture);
         Self {
-            stop_grace: needs.stop_grace(),
-            // Only its output shows when a profiler is between launches.
-            takes_turns: needs.announces_launches,
-            capture: plan.capture.clone(),
+            plan: plan.clone(),
             release: String::new(),
             counts: Counts::default(),
-            has_load: plan.load.is_some(),
             image: None,
             agent_away_since: Some(Duration::ZERO),
             state: State::Waiting,
@@ -96,7 +87,7 @@ impl Runner {
             }
             (event, State::Profiling(recording)) => {
                 let away = self.agent_away_since.map(|at| now.saturating_sub(at));
-                recording.step(event, now, away.unwrap_or_default(), self.stop_grace)
+                recording.step(event, now, away.unwrap_or_default())
             }
             (Event::Request(request), _) => self.serve(request, now),
             (
@@ -150,19 +141,25 @@ impl Runner {
                     },
                 )
             }
-            (Request::Begin { seconds }, State::Ready(Order::PauseLate)) => {
-                self.start(Order::PauseLate, self.recording(seconds))
+            (Request::Begin { seconds }, &State::Ready(order @ Order::PauseLate)) => {
+                let recording = Recording::behind_lock(seconds, &self.plan, self.counts);
+                (State::Starting(order, recording), Effect::Start { order })
             }
             (
                 Request::Open {
                     seconds,
                     tells_progress,
                 },
-                &State::Ready(order),
-            ) => self.start(
-                order,
-                self.recording(seconds).without_lock(tells_progress, now),
-            ),
+                &State::Ready(offered),
+            ) => {
+                let recording = Recording::behind_lock(seconds, &self.plan, self.counts)
+                    .without_lock(tells_progress, now);
+                let order = match offered {
+                    Order::PauseLate => Order::PauseFirst,
+                    other => other,
+                };
+                (State::Starting(offered, recording), Effect::Start { order })
+            }
             (Request::Pack, State::Ended(outcome)) => {
                 let (outcome, image) = (outcome.clone(), self.image.clone());
                 (
@@ -176,25 +173,6 @@ impl Runner {
         };
         self.state = state;
         vec![effect]
-    }
-
-    fn recording(&self, seconds: u64) -> Recording {
-        Recording::behind_lock(
-            Duration::from_secs(seconds),
-            &self.capture,
-            self.counts,
-            self.takes_turns,
-            self.has_load,
-        )
-    }
-
-    fn start(&self, offered: Order, recording: Recording) -> (State, Effect) {
-        let order = match offered {
-            Order::PauseLate if !recording.uses_lock() => Order::PauseFirst,
-            order => order,
-        };
-        let start = Effect::Start { order };
-        (State::Starting(offered, recording), start)
     }
 
     fn enter(&mut self, state: State) -> Vec<Effect> {

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use gpuprof_crds::options::Capture;
-
 use super::protocol::{Counts, Effect, Event, Exit, Look};
 use crate::pace::{Pace, Verdict};
+use crate::plan::Plan;
 use crate::wire::{Launches, LoadEnd, Outcome, Request, Stage, Stopped};
 
 /// Long enough for an agent to be upgraded, its image pull included.
@@ -27,6 +26,7 @@ pub(super) struct Recording {
     turn: u32,
     /// How long the capture may last, from its first turn.
     length: Duration,
+    stop_grace: Duration,
     deadline: Option<Duration>,
     /// When the current turn's hold has no more time for it.
     turn_deadline: Option<Duration>,
@@ -67,26 +67,23 @@ struct Stopping {
 
 impl Recording {
     /// The program loads, and gets the counters only once it has a launch to profile.
-    pub fn behind_lock(
-        length: Duration,
-        capture: &Capture,
-        counts: Counts,
-        takes_turns: bool,
-        has_load: bool,
-    ) -> Self {
+    pub fn behind_lock(seconds: u64, plan: &Plan, counts: Counts) -> Self {
+        let needs = plan.profiler.needs(&plan.capture);
         Self {
             lock: Lock::Ours { wanted: false },
             turn: 0,
-            length,
+            length: Duration::from_secs(seconds),
+            stop_grace: needs.stop_grace(),
             deadline: None,
             turn_deadline: None,
             counts,
-            takes_turns,
-            continues: !capture.stops_program(),
-            pace: Pace::new(capture.idle(), counts.enough),
+            // Only its output shows when a profiler is between launches.
+            takes_turns: needs.announces_launches,
+            continues: !plan.capture.stops_program(),
+            pace: Pace::new(plan.capture.idle(), counts.enough),
             told: None,
             done_at: None,
-            has_load,
+            has_load: plan.load.is_some(),
             load: None,
             awaits_daemons: false,
             stopping: None,
@@ -98,10 +95,6 @@ impl Recording {
         self.open(self.length, tells_progress, now);
         self.lock = Lock::Unused;
         self
-    }
-
-    pub fn uses_lock(&self) -> bool {
-        self.lock != Lock::Unused
     }
 
     /// Whether the counters are about to be given up, so that every moment is one without monitoring.
@@ -138,13 +131,8 @@ impl Recording {
         Effect::Announce(self.stage())
     }
 
-    pub fn step(
-        &mut self,
-        event: Event,
-        now: Duration,
-        agent_away: Duration,
-        grace: Duration,
-    ) -> Vec<Effect> {
+    pub fn step(&mut self, event: Event, now: Duration, agent_away: Duration) -> Vec<Effect> {
+        let grace = self.stop_grace;
         let (was_stopping, mut effects) = (self.stopping.is_some(), Vec::new());
         match event {
             // Before the first turn, the only time limit is the one that the agent passes on.
@@ -178,7 +166,7 @@ impl Recording {
                 self.load = Some(LoadEnd::EndedRun(code));
                 self.done_at.get_or_insert(now + LINGER);
             }
-            Event::Tick(look) => effects = self.look(look, now, grace),
+            Event::Tick(look) => effects = self.look(look, now),
             _ => {}
         }
         let mut deadlines = [self.deadline, self.turn_deadline].into_iter().flatten();
@@ -225,7 +213,7 @@ impl Recording {
         self.pace.opened(now);
     }
 
-    fn look(&mut self, look: Look, now: Duration, grace: Duration) -> Vec<Effect> {
+    fn look(&mut self, look: Look, now: Duration) -> Vec<Effect> {
         let verdict = match self.pace.step(look.seen, now) {
             // A lock can also be out of reach, or be kept between launches, while all is well.
             Verdict::Stalled if !look.in_launch => Verdict::TakeLock,
@@ -255,7 +243,7 @@ impl Recording {
             (Lock::Ours { wanted: false }, _) => {}
             (lock, Verdict::Stalled) if !is_ending && (lock == Lock::Open || replays) => {
                 let seconds = self.pace.stall_limit().as_secs();
-                self.stop(Some(Stopped::Stalled { seconds }), now + grace);
+                self.stop(Some(Stopped::Stalled { seconds }), now + self.stop_grace);
             }
             _ => {}
         }
