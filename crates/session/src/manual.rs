@@ -12,7 +12,6 @@ use crate::container::Container;
 use crate::member::gpus::Allocation;
 use crate::member::protocol::{Effect, Event, Job};
 use crate::outcome;
-use crate::wire::{Stage, Status, VERSION};
 
 pub(crate) struct ManualMachine {
     grant: Grant,
@@ -128,14 +127,7 @@ impl ManualMachine {
         }
         let given = allocation.resolve()?;
         status.gpus = given.iter().map(|it| it.gpu.uuid.clone()).collect();
-        let as_a_runner = Status {
-            version: VERSION,
-            attached: None,
-            uid: container.uid,
-            capabilities: container.capabilities,
-            stage: Stage::Waiting,
-        };
-        match allocation.check(&given, &self.grant, &as_a_runner) {
+        match allocation.check(&given, &self.grant, container.uid, container.capabilities) {
             Err(cause) if cause.code != Code::CAPABILITY_NOT_EFFECTIVE => Err(cause),
             Err(cause) if !container.has_profiler_device => Err(Finding {
                 summary: (cause.summary).replace("the program would not have it", "no process of the container has it"),

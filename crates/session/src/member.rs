@@ -306,7 +306,7 @@ impl Member {
             let given = allocation.resolve()?;
             self.status.gpus = given.iter().map(|it| it.gpu.uuid.clone()).collect();
             self.devices = given.iter().map(gpus::PodGpu::device).collect();
-            allocation.check(&given, &self.grant, &runner)
+            allocation.check(&given, &self.grant, runner.uid, runner.capabilities)
         });
         match checked {
             Ok(()) if runner.stage == Stage::Waiting => vec![Job::FindProgram.start()],

@@ -7,7 +7,6 @@ use gpuprof_diagnosis::{Code, Finding, GpuModes, GpuObservation, GpuReadiness, O
 
 use crate::claim::blocker;
 use crate::profiler::Needs;
-use crate::wire::Status;
 
 /// What the node knows of itself and of a pod's GPUs.
 #[derive(Clone, Debug, Default)]
@@ -113,12 +112,14 @@ impl Allocation {
         Ok(given)
     }
 
-    /// Fails unless each GPU is allowed, is the pod's own, and lets the runner read its counters.
+    /// Fails unless each GPU is allowed, is the pod's own, and lets a program with this user and these
+    /// capabilities read its counters.
     pub(crate) fn check(
         &self,
         given: &[PodGpu],
         grant: &Grant,
-        runner: &Status,
+        uid: u32,
+        capabilities: u64,
     ) -> Result<(), Finding> {
         for PodGpu {
             gpu,
@@ -147,7 +148,8 @@ impl Allocation {
         if !Needs::granted(grant).counters {
             return Ok(());
         }
-        (given.iter()).try_for_each(|it| check_capability(it.gpu, runner, self.own_user_namespace))
+        let mut gpus = given.iter().map(|it| it.gpu);
+        gpus.try_for_each(|gpu| check_capability(gpu, uid, capabilities, self.own_user_namespace))
     }
 
     fn check_choice(&self, uuid: &String, grant: &Grant) -> Result<(), Finding> {
@@ -250,14 +252,14 @@ fn users_unknown(uuid: &str, gpu: Option<&GpuReadiness>) -> Finding {
 
 fn check_capability(
     gpu: &GpuReadiness,
-    runner: &Status,
+    uid: u32,
+    capabilities: u64,
     own_user_namespace: bool,
 ) -> Result<(), Finding> {
     // The driver counts only capabilities in the initial user namespace.
-    let effective = if own_user_namespace {
-        0
-    } else {
-        runner.capabilities
+    let (effective, place) = match own_user_namespace {
+        true => (0, " in a user namespace"),
+        false => (capabilities, ""),
     };
     let Some(needed) = gpu
         .access
@@ -268,15 +270,7 @@ fn check_capability(
     };
     let summary =
         format!("The GPU's counters need CAP_{needed}, and the program would not have it.");
-    let place = if own_user_namespace {
-        " in a user namespace"
-    } else {
-        ""
-    };
-    let evidence = format!(
-        "it runs as uid {}{place}, with CapEff {:016x}",
-        runner.uid, runner.capabilities
-    );
+    let evidence = format!("it runs as uid {uid}{place}, with CapEff {capabilities:016x}");
     Err(Finding::new(Code::CAPABILITY_NOT_EFFECTIVE, summary).with_evidence(evidence))
 }
 

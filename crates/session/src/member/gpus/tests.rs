@@ -2,16 +2,6 @@ use gpuprof_diagnosis::Access;
 
 use super::*;
 
-fn root_runner() -> Status {
-    Status {
-        version: 1,
-        attached: None,
-        uid: 0,
-        capabilities: u64::MAX,
-        stage: crate::wire::Stage::Waiting,
-    }
-}
-
 fn observed(modes: GpuModes) -> GpuObservation {
     let mut gpu = GpuObservation {
         modes: Some(modes),
@@ -142,7 +132,6 @@ fn a_gpu_whose_processes_nvml_did_not_list_is_not_taken_to_be_unshared() {
 
 #[test]
 fn a_gpu_that_the_session_rules_out_or_that_is_shared_is_refused() {
-    let runner = root_runner();
     for (uuids, allow_shared, code) in [
         (&["GPU-b"], true, Some(Code::GPU_NOT_SELECTABLE)),
         (&["gpu-A"], false, Some(Code::GPU_SHARED)),
@@ -159,14 +148,13 @@ fn a_gpu_that_the_session_rules_out_or_that_is_shared_is_refused() {
             allow_shared,
             ..Grant::default()
         };
-        let checked = allocation.check(&allocation.resolve().unwrap(), &grant, &runner);
+        let checked = allocation.check(&allocation.resolve().unwrap(), &grant, 0, u64::MAX);
         assert_eq!(checked.err().map(|it| it.code), code);
     }
 }
 
 #[test]
 fn a_mig_instance_of_the_pods_own_allows_a_trace_and_nothing_more() {
-    let runner = root_runner();
     let refused = Err(Code::GPU_SHARED);
     for (ids, trace_only, expected) in [
         (&["MIG-c"][..], true, Ok("MIG-c")),
@@ -195,7 +183,7 @@ fn a_mig_instance_of_the_pods_own_allows_a_trace_and_nothing_more() {
             ..Grant::default()
         };
         let given = allocation.resolve().unwrap();
-        let checked = allocation.check(&given, &grant, &runner);
+        let checked = allocation.check(&given, &grant, 0, u64::MAX);
         let device = checked.map(|()| given[0].device()).map_err(|it| it.code);
         assert_eq!(device, expected.map(String::from), "{ids:?}");
     }
@@ -212,18 +200,10 @@ fn gpu(uuid: &str, minor: u32) -> GpuReadiness {
 
 #[test]
 fn a_capability_inside_a_user_namespace_does_not_count() {
-    let runner = Status {
-        version: 1,
-        attached: None,
-        uid: 0,
-        capabilities: 1 << 38,
-        stage: crate::wire::Stage::Waiting,
-    };
-    assert_eq!(check_capability(&gpu("GPU-a", 0), &runner, false), Ok(()));
+    let check = |in_namespace| check_capability(&gpu("GPU-a", 0), 0, 1 << 38, in_namespace);
+    assert_eq!(check(false), Ok(()));
     assert_eq!(
-        check_capability(&gpu("GPU-a", 0), &runner, true)
-            .unwrap_err()
-            .code,
+        check(true).unwrap_err().code,
         Code::CAPABILITY_NOT_EFFECTIVE
     );
 }
