@@ -165,9 +165,7 @@ impl CaptureMachine {
                 fail(cause)
             }
             (Locked | Claiming | NotingClocks, Event::Revoked(cause)) if self.may_be_running => {
-                let (state, mut effects) = self.stop(cause, now);
-                effects.insert(0, park(status));
-                (state, effects)
+                first(park(status), self.stop(cause, now))
             }
             (Claiming | NotingClocks, Event::Revoked(cause)) => fail(cause),
             (Opening { stop }, Event::Revoked(cause)) => (
@@ -224,13 +222,8 @@ impl CaptureMachine {
                 let has_helped =
                     self.pause_first == Some(PauseFirst::Rerun) && status.summary.is_some();
                 let release = status.tool.clone().filter(|_| has_helped);
-                (
-                    Over(result),
-                    release
-                        .map(Effect::RememberPauseFirst)
-                        .into_iter()
-                        .collect(),
-                )
+                let remember = release.map(Effect::RememberPauseFirst);
+                (Over(result), Vec::from_iter(remember))
             }
             (state, _) => (state, Vec::new()),
         };
@@ -346,6 +339,12 @@ impl CaptureMachine {
 }
 
 type Transition = (State, Vec<Effect>);
+
+/// The transition, with one more effect before its own.
+fn first(effect: Effect, (state, mut effects): Transition) -> Transition {
+    effects.insert(0, effect);
+    (state, effects)
+}
 
 fn park(status: &RunStatus) -> Effect {
     Effect::Park {

@@ -44,10 +44,8 @@ impl SecretVariables {
 /// Gives `init` the Secrets that `container` has in its `envFrom`. None of them can keep `init` from starting.
 pub fn mirror(container: &Value, init: &mut Value) {
     for (prefix, secret) in sources(container) {
-        let (prefix, secret) = (
-            PREFIX.to_owned() + prefix,
-            json!({"name": secret, "optional": true}),
-        );
+        let prefix = PREFIX.to_owned() + prefix;
+        let secret = json!({"name": secret, "optional": true});
         let source = json!({"prefix": prefix, "secretRef": secret});
         append(&mut init["envFrom"], [source]);
     }

@@ -242,11 +242,8 @@ impl Standby {
 
     fn did(&mut self, result: Result<Done, Finding>, now: Duration) -> Vec<Effect> {
         let mut effects = vec![Effect::Tell];
-        self.state = match (result, std::mem::take(&mut self.state)) {
-            (_, refused @ State::Refused(_)) => {
-                effects.clear();
-                refused
-            }
+        self.state = match (result, &self.state) {
+            (_, State::Refused(_)) => return Vec::new(),
             (Err(cause), _) => {
                 effects.push(Effect::Do(self.number, Work::Clear));
                 State::Refused(cause)
@@ -254,7 +251,7 @@ impl Standby {
             (Ok(Done::Checked { tool }), State::Checking) => State::Ready { tool },
             (
                 Ok(Done::Started { unix_ms }),
-                State::Starting {
+                &State::Starting {
                     limit,
                     asked_to_stop,
                 },
@@ -271,14 +268,11 @@ impl Standby {
                     is_cut: limit < end,
                 }
             }
-            (Ok(Done::Stopped), State::Stopping(outcome)) => State::Ended(outcome),
+            (Ok(Done::Stopped), State::Stopping(outcome)) => State::Ended(outcome.clone()),
             (Ok(Done::Packed(report, files)), State::Packing(outcome)) => {
-                State::Packed(outcome, report, files)
+                State::Packed(outcome.clone(), report, files)
             }
-            (Ok(_), state) => {
-                effects.clear();
-                state
-            }
+            (Ok(_), _) => return Vec::new(),
         };
         effects
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpuprof_crds::{CaptureStage, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Finding, RunFacts};
 
-use super::{CaptureMachine, PACK_TIMEOUT, State, Transition};
+use super::{CaptureMachine, PACK_TIMEOUT, State, Transition, first};
 use crate::member::protocol::{Effect, Job};
 use crate::outcome::{self, StoredFiles, not_stored, refusal};
 use crate::wire::{File, FileKind, MAX_LOG_BYTES, Request, Stage};
@@ -29,9 +29,8 @@ impl CaptureMachine {
         {
             progress.stage = CaptureStage::Over;
         }
-        let (state, mut effects) = self.collect(stage, now, status);
-        effects.insert(0, Effect::Leave { ended: true });
-        (state, effects)
+        let collecting = self.collect(stage, now, status);
+        first(Effect::Leave { ended: true }, collecting)
     }
 
     pub(super) fn collect(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpuprof_crds::{CaptureStage, PauseFirst, RunStatus};
 
-use super::{CaptureMachine, State, Transition, fail, park};
+use super::{CaptureMachine, State, Transition, fail, first, park};
 use crate::member::protocol::{Effect, Job};
 use crate::outcome::{gate_failed, refusal};
 use crate::wire::{Launches, Order, Request, Stage, Stopped};
@@ -153,7 +153,7 @@ impl CaptureMachine {
             _ => CaptureStage::Idle,
         };
         self.show(stage, Some(launches), status);
-        let (state, mut effects) = match wanted {
+        let next = match wanted {
             true => self.claim(now, status),
             // The time limit is the capture's, and a program that is to run on has none.
             false if stage == CaptureStage::Over && !self.grant.stops_program => {
@@ -161,15 +161,12 @@ impl CaptureMachine {
             }
             false => (State::Locked, vec![self.listen()]),
         };
-        effects.insert(0, park(status));
-        (state, effects)
+        first(park(status), next)
     }
 
     fn run_again(&mut self, now: Duration, status: &mut RunStatus) -> Transition {
         self.pause_first = Some(PauseFirst::Rerun);
         self.show(CaptureStage::WaitingForCounters, None, status);
-        let (state, mut effects) = self.claim(now, status);
-        effects.insert(0, Effect::Leave { ended: true });
-        (state, effects)
+        first(Effect::Leave { ended: true }, self.claim(now, status))
     }
 }
