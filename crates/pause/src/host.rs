@@ -18,4 +18,3 @@ mod systemd;
 
 pub use methods::{HostMethods, HostStep, Maker, blocking};
 pub use processes::{RUN_VARIABLE, UNDO_PROGRAM, own_run};
-pub use spared::Spared;

@@ -290,10 +290,8 @@ impl Driver {
 
     /// Hurries a collector that is slow to return, and restarts one that is back without its metrics.
     async fn help_return(&mut self, record: &Record, index: usize, backend: &mut impl Backend) {
-        let (pause, waited) = (
-            &record.pauses[index],
-            self.machine.restoring_for(now(backend)),
-        );
+        let pause = &record.pauses[index];
+        let waited = self.machine.restoring_for(now(backend));
         // A user's loop of ncu runs goes on after its pod's loan, and would be quicker than the collector.
         let is_in_time = !self.machine.may_give_up(now(backend));
         if is_in_time {

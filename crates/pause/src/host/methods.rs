@@ -240,12 +240,16 @@ impl HostMethods {
             self.end_loan(run).await;
             return 0;
         }
-        let run = RunProcesses {
+        let run = self.processes_of(run);
+        blocking(move || run.end(all)).await
+    }
+
+    fn processes_of(&self, run: &str) -> RunProcesses {
+        RunProcesses {
             machine: self.machine.clone(),
             proc: self.root.join("proc"),
             name: run.to_owned(),
-        };
-        blocking(move || run.end(all)).await
+        }
     }
 
     /// Whether a change can be made and undone with no other effect. It changes nothing.

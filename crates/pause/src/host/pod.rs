@@ -1,27 +1,19 @@
 //! The processes of a pod that gpuprof did not make.
 
-use std::path::Path;
-
-use gpuprof_diagnosis::Owner;
 use gpuprof_probe::Host;
 use gpuprof_session::container::Container;
-use procfs::process::{Process, StatFlags};
+use procfs::process::StatFlags;
 
-use super::processes::pids;
+use super::processes::{RunProcesses, pids};
 use crate::loan::PodProcess;
 
 const CONTAINER_ID_DIGITS: usize = 64;
 
-fn open(proc: &Path, pid: u32) -> Option<Process> {
-    Process::new_with_root(proc.join(pid.to_string())).ok()
-}
-
 /// Leaves out zombies.
-pub(super) fn processes(machine: &Host, proc: &Path, uid: &str) -> Vec<PodProcess> {
+pub(super) fn processes(pod: &RunProcesses) -> Vec<PodProcess> {
     let describe = |pid: u32| {
-        let is_ours = matches!(machine.owner_of(pid)?, Owner::Pod { uid: it } if it == uid);
-        let stat = open(proc, is_ours.then_some(pid)?)?.stat().ok()?;
-        let cgroup = std::fs::read(proc.join(format!("{pid}/cgroup"))).ok()?;
+        let stat = pod.stat(pid.cast_signed())?;
+        let cgroup = std::fs::read(pod.proc.join(format!("{pid}/cgroup"))).ok()?;
         (stat.state != 'Z' || stat.num_threads > 1).then(|| PodProcess {
             pid,
             parent: stat.ppid.unsigned_abs(),
@@ -31,7 +23,8 @@ pub(super) fn processes(machine: &Host, proc: &Path, uid: &str) -> Vec<PodProces
             name: stat.comm,
         })
     };
-    pids(proc).filter_map(describe).collect()
+    let own = pids(&pod.proc).filter(|pid| pod.has(*pid));
+    own.filter_map(describe).collect()
 }
 
 /// The runtime's id in a process's cgroups. Without one, the cgroups themselves tell containers apart.
@@ -41,20 +34,21 @@ fn container_in(cgroups: &str) -> &str {
 }
 
 /// None if the container with this id has no process.
-pub(super) fn container(machine: &Host, proc: &Path, uid: &str, id: &str) -> Option<Container> {
-    let mut all = processes(machine, proc, uid);
+pub(super) fn container(pod: &RunProcesses, id: &str) -> Option<Container> {
+    let mut all = processes(pod);
     all.retain(|it| it.container.contains(id));
     all.sort_by_key(|it| it.start_ticks);
-    let status = |it: &PodProcess| open(proc, it.pid)?.status().ok();
+    let status = |it: &PodProcess| pod.open(it.pid.cast_signed())?.status().ok();
     let first = all.first()?;
-    let (main, root) = (status(first)?, proc.join(format!("{}/root", first.pid)));
+    let (main, root) = (status(first)?, pod.proc.join(format!("{}/root", first.pid)));
     let (files, all) = (Host::live(root), all.iter().filter_map(status));
+    let device = pod.machine.profiler_device();
     Some(Container {
         uid: main.euid,
         // The runtime's helper for an exec or a probe has every capability for a moment.
         capabilities: all.fold(0, |sum, it| sum | it.capeff) & main.capbnd.unwrap_or(u64::MAX),
         has_gpu_devices: files.exists("dev/nvidiactl"),
-        has_profiler_device: machine.profiler_device().is_some_and(|it| files.exists(it)),
+        has_profiler_device: device.is_some_and(|it| files.exists(it)),
     })
 }
 

@@ -125,7 +125,7 @@ impl RunProcesses {
         kill(pids, |pid| self.has(pid), limit)
     }
 
-    fn has(&self, pid: u32) -> bool {
+    pub fn has(&self, pid: u32) -> bool {
         match starter_of(&self.name) {
             Some((starter, since)) => self.descends(pid, starter, since).unwrap_or(false),
             None => {
@@ -159,9 +159,12 @@ impl RunProcesses {
         Some(false)
     }
 
-    fn stat(&self, pid: i32) -> Option<Stat> {
-        let process = Process::new_with_root(self.proc.join(pid.to_string()));
-        process.and_then(|process| process.stat()).ok()
+    pub fn open(&self, pid: i32) -> Option<Process> {
+        Process::new_with_root(self.proc.join(pid.to_string())).ok()
+    }
+
+    pub fn stat(&self, pid: i32) -> Option<Stat> {
+        self.open(pid)?.stat().ok()
     }
 }
 

@@ -137,10 +137,8 @@ impl Server {
 
 /// A wildcard IPv6 socket usually takes IPv4 too, and a pod may have no IPv6 loopback.
 fn reachable_at(bound: SocketAddr) -> Vec<SocketAddr> {
-    let (v4, v6) = (
-        (Ipv4Addr::LOCALHOST, bound.port()).into(),
-        (Ipv6Addr::LOCALHOST, bound.port()).into(),
-    );
+    let v4 = (Ipv4Addr::LOCALHOST, bound.port()).into();
+    let v6 = (Ipv6Addr::LOCALHOST, bound.port()).into();
     match (bound.ip().is_unspecified(), bound.is_ipv6()) {
         (false, _) => vec![bound],
         (true, false) => vec![v4],

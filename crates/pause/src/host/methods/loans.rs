@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpuprof_diagnosis::{Code, Finding, GpuObservation, GpuProcess, HolderQuery};
-use gpuprof_probe::{Depth, Host, Prober, since_boot};
+use gpuprof_probe::{Depth, Prober, since_boot};
 use gpuprof_session::claim::END_ALLOWANCE;
 use gpuprof_session::container::Container;
 
 use super::{HostMethods, Maker, blocking, until_last_resort};
-use crate::host::{pod, processes};
-use crate::loan::{Loan, Next, PodProcess, Search, Sight};
+use crate::host::pod;
+use crate::host::processes::{self, RunProcesses};
+use crate::loan::{Loan, Next, Search, Sight};
 use crate::record::{FORMAT, Pause, Record};
 
 const TEST_GAP: Duration = Duration::from_millis(200);
@@ -22,9 +23,8 @@ const OVERDUE_POLL: Duration = Duration::from_secs(3);
 impl HostMethods {
     /// What a profiler would find in the container with this id of the runtime's. None if that has ended.
     pub async fn container(&self, pod: &str, id: &str) -> Option<Container> {
-        let (machine, proc) = (self.machine.clone(), self.root.join("proc"));
-        let (pod, id) = (pod.to_owned(), id.to_owned());
-        blocking(move || pod::container(&machine, &proc, &pod, &id)).await
+        let (pod, id) = (self.processes_of(pod), id.to_owned());
+        blocking(move || pod::container(&pod, &id)).await
     }
 
     /// Records a spared pod's loan. The inner result says whether a last resort would end it in the agent's place.
@@ -155,19 +155,13 @@ impl HostMethods {
     }
 
     async fn carry_out(&self, search: Search, pod: &str, gpus: &[String]) -> Option<Finding> {
-        let (machine, proc) = (self.machine.clone(), self.root.join("proc"));
-        let (pod, gpus) = (pod.to_owned(), gpus.to_vec());
-        let in_pod = move |machine: &Host| pod::processes(machine, &proc, &pod);
-        blocking(move || carry_out(search, &machine, in_pod, &gpus)).await
+        let (pod, gpus) = (self.processes_of(pod), gpus.to_vec());
+        blocking(move || carry_out(search, &pod, &gpus)).await
     }
 }
 
-fn carry_out(
-    mut search: Search,
-    machine: &Host,
-    in_pod: impl Fn(&Host) -> Vec<PodProcess>,
-    uuids: &[String],
-) -> Option<Finding> {
+fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option<Finding> {
+    let machine = &pod.machine;
     let mut prober = Prober::new(machine.clone()).with_deadline(PROBE_LIMIT);
     let mut ask = |depth| -> Vec<GpuObservation> {
         let seen = (!uuids.is_empty()).then(|| prober.observe_counters(depth, uuids).gpus);
@@ -178,7 +172,7 @@ fn carry_out(
     while Instant::now() < limit {
         let mut sight = Sight {
             users: machine.gpu_processes(),
-            pod: in_pod(machine),
+            pod: pod::processes(pod),
             named: Vec::new(),
         };
         if sight.users.iter().all(|it| sight.process(it.pid).is_none()) {
