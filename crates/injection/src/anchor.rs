@@ -18,6 +18,7 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use crate::libcuda::appended;
 use crate::library;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/anchor.so"));
@@ -40,12 +41,8 @@ impl Anchor {
     /// Our `LD_PRELOAD` with the library in it. Unlike a flag of ncu's, that also reaches an ncu in a script.
     pub fn variable(&self) -> (&'static str, OsString) {
         const NAME: &str = "LD_PRELOAD";
-        let mut list = std::env::var_os(NAME).unwrap_or_default();
-        if !list.is_empty() {
-            list.push(":");
-        }
-        list.push(&self.library);
-        (NAME, list)
+        let own = std::env::var_os(NAME);
+        (NAME, appended(own.as_deref(), &self.library))
     }
 }
 

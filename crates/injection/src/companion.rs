@@ -33,7 +33,9 @@ impl Companion {
     }
 
     pub fn ncu_flag(&self) -> OsString {
-        library::ncu_flag(&self.library)
+        let mut flag = OsString::from("--preload-library=");
+        flag.push(&self.library);
+        flag
     }
 
     /// A piece of ncu's output without its line on the companion, which would pass for proof that ncu has

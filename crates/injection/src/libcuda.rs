@@ -28,7 +28,7 @@ pub fn check(executables: &[&Path], library_path: Option<&OsStr>) -> Result<(), 
     })
 }
 
-/// A search path with one more folder at its end. An empty entry would stand for the working directory.
+/// One of the loader's lists, with one more entry at its end. An empty entry would stand for the working directory.
 pub fn appended(list: Option<&OsStr>, entry: impl AsRef<OsStr>) -> OsString {
     let mut list = list.unwrap_or_default().to_owned();
     if !list.is_empty() {

@@ -1,6 +1,5 @@
 //! Puts an embedded library where ncu and its program can load it.
 
-use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -29,12 +28,6 @@ pub(crate) fn install(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<Pat
         io::Error::new(error.kind(), text)
     })?;
     Ok(library)
-}
-
-pub(crate) fn ncu_flag(library: &Path) -> OsString {
-    let mut flag = OsString::from("--preload-library=");
-    flag.push(library);
-    flag
 }
 
 /// Checks that it has these names, and asks nothing of an image that ncu does not.
