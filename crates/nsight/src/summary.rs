@@ -4,6 +4,7 @@ pub(crate) mod detail;
 pub(crate) mod fold;
 mod order;
 pub(crate) mod tally;
+mod times;
 mod traced;
 
 use std::collections::BTreeMap;

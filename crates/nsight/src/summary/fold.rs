@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuprof_timeline::{Member, Timeline};
 
-use super::tally::ratio;
+use super::times::{longest_first, ratio, summary_of};
 use super::traced::listed;
 use super::{Environment, Kernel, MemberSummary, Summary, Totals};
 
@@ -97,18 +97,16 @@ impl Fold {
             self.kernels.insert(kernel.name.clone(), kernel);
         }
         if self.kernels.len() > MAX_KERNELS {
-            let longest = longest_first(std::mem::take(&mut self.kernels))
-                .into_iter()
-                .take(MAX_KERNELS);
+            let all = std::mem::take(&mut self.kernels).into_values().collect();
+            let longest = longest_first(all).into_iter().take(MAX_KERNELS);
             self.kernels = longest.map(|it| (it.name.clone(), it)).collect();
         }
     }
 
     pub fn finish(self) -> Summary {
-        let (totals, mut kernels) = (self.totals.unwrap_or_default(), longest_first(self.kernels));
+        let totals = self.totals.unwrap_or_default();
+        let mut kernels = Vec::from_iter(self.kernels.into_values());
         for kernel in &mut kernels {
-            kernel.time_percent =
-                ratio(kernel.duration_ns.map(|ns| 100.0 * ns), totals.duration_ns);
             kernel.stddev_ns = ratio(kernel.stddev_ns, Some(1.0));
         }
         let failed = self
@@ -117,29 +115,18 @@ impl Fold {
             .filter(|it| it.failure.is_some())
             .count();
         Summary {
-            format: Summary::FORMAT,
-            environment: self.environment.unwrap_or_default(),
             truncated: self.truncated,
             failure: (failed > 0)
                 .then(|| format!("{failed} of {} members failed", self.members.len())),
             members: self.members,
             timeline: (!self.timelines.is_empty()).then(|| Timeline::of_members(self.timelines)),
-            totals,
-            kernels,
+            ..summary_of(self.environment.unwrap_or_default(), totals, kernels)
         }
     }
 }
 
 fn both<T>(a: Option<T>, b: Option<T>, combine: impl FnOnce(T, T) -> T) -> Option<T> {
     Some(combine(a?, b?))
-}
-
-fn longest_first(kernels: BTreeMap<String, Kernel>) -> Vec<Kernel> {
-    let (mut kernels, time) = (Vec::from_iter(kernels.into_values()), |it: &Kernel| {
-        it.duration_ns.unwrap_or(-1.0)
-    });
-    kernels.sort_by(|a, b| time(b).total_cmp(&time(a)));
-    kernels
 }
 
 /// Lists what the members differ in.

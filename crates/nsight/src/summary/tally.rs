@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::order::Order;
+use super::times::{ratio, summary_of, timed};
 use super::{Bound, Environment, Flops, Kernel, Peaks, Summary, Totals};
 use crate::metrics::{LaunchFigures, NEGLIGIBLE_FP16};
 
@@ -34,45 +35,31 @@ impl Tally {
     }
 
     pub fn finish(mut self, environment: Environment) -> Summary {
-        let total_ns = self.all.duration_ns;
-        let mut kernels: Vec<_> = self
-            .kernels
-            .into_iter()
-            .map(|(name, group)| Kernel {
-                follows: self.order.most_often_before(&name),
-                ..group.kernel(name, total_ns)
-            })
-            .collect();
-        let time = |kernel: &Kernel| kernel.duration_ns.unwrap_or(-1.0);
-        kernels.sort_by(|a, b| time(b).total_cmp(&time(a)));
+        let kernels = Vec::from_iter(self.kernels.into_iter().map(|(name, group)| Kernel {
+            follows: self.order.most_often_before(&name),
+            ..group.kernel(name)
+        }));
         if let Some(peaks) = &mut self.peaks.flops_per_second.tensor {
             peaks.extend(self.used_peaks);
         }
         if kernels.iter().any(Kernel::has_uncounted_tensor_work) || self.all.lacks_fp16() {
             self.all.flops = Flops::default();
         }
-        Summary {
-            format: Summary::FORMAT,
-            environment: Environment {
-                sm_clock_hz: self.all.sm_clock.get(),
-                dram_clock_hz: self.all.dram_clock.get(),
-                peaks: self.peaks,
-                ..environment
-            },
-            totals: Totals {
-                launches: self.all.launches,
-                measured_launches: Some(self.all.measured),
-                duration_ns: total_ns,
-                dram_bytes: self.all.dram_bytes,
-                intensity: ratio(self.all.flops.total(), self.all.dram_bytes),
-                flops: self.all.flops,
-            },
-            kernels,
-            truncated: None,
-            failure: None,
-            members: Vec::new(),
-            timeline: None,
-        }
+        let environment = Environment {
+            sm_clock_hz: self.all.sm_clock.get(),
+            dram_clock_hz: self.all.dram_clock.get(),
+            peaks: self.peaks,
+            ..environment
+        };
+        let totals = Totals {
+            launches: self.all.launches,
+            measured_launches: Some(self.all.measured),
+            duration_ns: self.all.duration_ns,
+            dram_bytes: self.all.dram_bytes,
+            intensity: ratio(self.all.flops.total(), self.all.dram_bytes),
+            flops: self.all.flops,
+        };
+        summary_of(environment, totals, kernels)
     }
 }
 
@@ -149,30 +136,20 @@ impl Group {
         self.flops.fp16.is_none() && self.known_fp16 > NEGLIGIBLE_FP16 * rest
     }
 
-    fn kernel(mut self, name: String, total_ns: Option<f64>) -> Kernel {
+    fn kernel(mut self, name: String) -> Kernel {
         if self.lacks_fp16() {
             self.flops = Flops::default();
         }
+        if self.duration_ns.is_none() {
+            self.durations.clear();
+        }
         self.durations.sort_by(f64::total_cmp);
-        let sorted = if self.duration_ns.is_some() {
-            &self.durations[..]
-        } else {
-            &[]
-        };
-        let middle = sorted
-            .get(sorted.len().saturating_sub(1) / 2)
-            .zip(sorted.get(sorted.len() / 2));
         let (sm_percent, memory_percent) = (self.sm.get(), self.memory.get());
         let mut kernel = Kernel {
             name,
             launches: self.launches,
             measured_launches: Some(self.measured),
             duration_ns: self.duration_ns,
-            median_ns: middle.map(|(low, high)| low.midpoint(*high)),
-            min_ns: sorted.first().copied(),
-            max_ns: sorted.last().copied(),
-            stddev_ns: standard_deviation(sorted),
-            time_percent: ratio(self.duration_ns.map(|ns| 100.0 * ns), total_ns),
             sm_percent,
             memory_percent,
             occupancy_percent: self.occupancy.get(),
@@ -183,7 +160,7 @@ impl Group {
             bound: sm_percent
                 .zip(memory_percent)
                 .map(|(sm, memory)| Bound::of(sm, memory)),
-            ..Kernel::default()
+            ..timed(&self.durations)
         };
         kernel.intensity = ratio(kernel.flop_total(), kernel.dram_bytes);
         if kernel.has_uncounted_tensor_work() {
@@ -218,19 +195,6 @@ impl Mean {
         let mean = Some(self.sum / self.weight).filter(|mean| mean.is_finite())?;
         format!("{mean:.*e}", digits - 1).parse().ok()
     }
-}
-
-pub(super) fn standard_deviation(values: &[f64]) -> Option<f64> {
-    let count = values.len() as f64;
-    let mean = values.iter().sum::<f64>() / count;
-    let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
-    ratio(Some(squares.sqrt()), Some((count - 1.0).sqrt()))
-}
-
-/// To six significant digits, which is more than the inputs have and keeps the JSON readable.
-pub(super) fn ratio(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
-    let ratio = Some(part? / whole?).filter(|ratio| ratio.is_finite())?;
-    format!("{ratio:.5e}").parse().ok()
 }
 
 #[cfg(test)]
