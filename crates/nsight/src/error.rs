@@ -65,9 +65,9 @@ pub enum Error {
         whole: Option<Box<Summary>>,
     },
     #[error(
-        "the report is cut short, damaged, or of a format that {tool} cannot read; it said: {output}"
+        "the report is cut short, damaged, or of a format that this nsys cannot read; it said: {0}"
     )]
-    Damaged { tool: String, output: String },
+    Damaged(String),
     #[error(
         "nsys {wrote} wrote this report, and nsys {installed} cannot read it: install {wrote} or later, or give that release's SQLite export"
     )]

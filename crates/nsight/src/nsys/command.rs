@@ -73,15 +73,13 @@ impl Nsys {
         program: &[OsString],
     ) -> Result<Command, Error> {
         check_program(program, b"-")?;
-        let mut command = Command::new(self.path());
         let verb = if capture.starts_with_load() {
             Verb::Launch
         } else {
             Verb::Profile
         };
+        let mut command = self.command(verb.word(), tmp);
         command
-            .env("TMPDIR", tmp)
-            .arg(verb.word())
             .args(self.flags(verb, options, capture)?)
             .arg(format!("--session-new={}", session(report)));
         if verb == Verb::Profile {
@@ -99,9 +97,14 @@ impl Nsys {
     /// The program runs on. A signal would lose what the program has not flushed yet, and
     /// everything if the program is slow to exit.
     pub fn stop(&self, report: &Path, tmp: &Path) -> Command {
-        let mut command = Command::new(self.path());
-        command.env("TMPDIR", tmp).arg("stop");
+        let mut command = self.command("stop", tmp);
         command.arg(format!("--session={}", session(report)));
+        command
+    }
+
+    pub(super) fn command(&self, verb: &str, tmp: &Path) -> Command {
+        let mut command = Command::new(self.path());
+        command.env("TMPDIR", tmp).arg(verb);
         command
     }
 
@@ -194,10 +197,7 @@ impl Nsys {
             {
                 Err(Error::NoImporter(excerpt(&output)))
             }
-            (false, output) => Err(Error::Damaged {
-                tool: "this nsys".into(),
-                output: excerpt(&output),
-            }),
+            (false, output) => Err(Error::Damaged(excerpt(&output))),
         }
     }
 

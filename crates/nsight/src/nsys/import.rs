@@ -43,20 +43,19 @@ impl Nsys {
         let (_, help) = run(Command::new(self.path()).args(["export", "--help"]))?;
         let mut output = OsString::from("--output=");
         output.push(database);
-        let mut export = Command::new(self.path());
+        let mut export = self.command("export", tmp);
         export
-            .env("TMPDIR", tmp)
-            .args(["export", "--type=sqlite", "--lazy=false", "--quiet=true"])
+            .args(["--type=sqlite", "--lazy=false", "--quiet=true"])
             .args(help.contains("--tables").then_some(TABLES))
             .arg("--force-overwrite=true")
             .arg(output)
             .arg(&report);
         match run(&mut export)? {
             (true, _) => Ok(()),
-            (false, output) => Err(self.too_old_for(&report).unwrap_or(Error::Damaged {
-                tool: "this nsys".into(),
-                output: excerpt(&output),
-            })),
+            (false, output) => {
+                let damaged = Error::Damaged(excerpt(&output));
+                Err(self.too_old_for(&report).unwrap_or(damaged))
+            }
         }
     }
 

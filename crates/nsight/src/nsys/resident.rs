@@ -43,53 +43,48 @@ impl Resident {
     }
 
     pub fn launch(&self, options: &NsysOptions, program: &[OsString]) -> Result<Command, Error> {
-        let mut launch = self.command("launch");
-        launch.args(
-            self.nsys
-                .flags(Verb::Launch, options, &Capture::default())?,
-        );
-        launch
-            .arg(format!("--session-new={}", self.name))
-            .args(program);
+        let flags = (self.nsys).flags(Verb::Launch, options, &Capture::default())?;
+        let mut launch = self.nsys.command("launch", &self.tmp);
+        let session = format!("--session-new={}", self.name);
+        launch.args(flags).arg(session).args(program);
         Ok(launch)
     }
 
     pub fn start(&self, options: &NsysOptions, report: &Path) -> Result<Command, Error> {
         let mut start = self.command("start");
         start.args(self.nsys.flags(Verb::Start, options, &Capture::default())?);
-        start
-            .arg(format!("--session={}", self.name))
-            .args(output_flags(report));
+        start.args(output_flags(report));
         Ok(start)
     }
 
     pub fn stop(&self) -> Command {
-        let mut stop = self.command("stop");
-        stop.arg(format!("--session={}", self.name));
-        stop
+        self.command("stop")
     }
 
     pub fn state(&self) -> Result<ResidentState, Error> {
-        match run(self.command("sessions").arg("list"))? {
+        match run(self.nsys.command("sessions", &self.tmp).arg("list"))? {
             (true, list) => Ok(state_in(&list, &self.name)),
             (false, output) => Err(Error::broken(self.nsys.path(), &output)),
         }
     }
 
-    fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new(self.nsys.path());
-        command.env("TMPDIR", &self.tmp).arg(verb);
+    /// A command about its session.
+    pub(super) fn command(&self, verb: &str) -> Command {
+        let mut command = self.nsys.command(verb, &self.tmp);
+        command.arg(format!("--session={}", self.name));
         command
     }
 }
 
+/// The rows of `nsys sessions list`: each session's ID, time, state, launches and name.
+pub(super) fn sessions(list: &str) -> impl Iterator<Item = [&str; 5]> {
+    let rows = list.lines().map(|it| Vec::from_iter(it.split_whitespace()));
+    rows.filter_map(|cells| cells.try_into().ok())
+}
+
 fn state_in(list: &str, session: &str) -> ResidentState {
-    let state = list.lines().find_map(
-        |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, state, _, name] if name == session => Some(state),
-            _ => None,
-        },
-    );
+    let state =
+        sessions(list).find_map(|[_, _, state, _, name]| (name == session).then_some(state));
     match state {
         None => ResidentState::Gone,
         Some("Launched") => ResidentState::OnStandby,

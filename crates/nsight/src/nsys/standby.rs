@@ -10,6 +10,7 @@ use std::time::Duration;
 use gpuprof_crds::options::{Capture, NsysOptions};
 
 use super::command::{SESSION_PREFIX, Verb, output_flags};
+use super::resident::{Resident, sessions};
 use crate::error::excerpt;
 use crate::invoke::run;
 use crate::{Error, Nsys};
@@ -20,25 +21,17 @@ const POLL: Duration = Duration::from_millis(200);
 const SETTLING: Duration = Duration::from_secs(1);
 
 /// The session of a program that [`Nsys::profile`] has launched for a capture that starts with the load.
-pub struct Standby<'a> {
-    nsys: &'a Nsys,
-    tmp: &'a Path,
-    name: String,
-}
+pub struct Standby(Resident);
 
 impl Nsys {
     /// Waits for the program that another process launches with this `tmp`. Told to start a session that
     /// does not exist yet, nsys would make an empty one.
-    pub fn standby<'a>(&'a self, tmp: &'a Path) -> Result<Standby<'a>, Error> {
+    pub fn standby(&self, tmp: &Path) -> Result<Standby, Error> {
         loop {
-            let mut list = Command::new(self.path());
-            let (_, list) = run(list.env("TMPDIR", tmp).args(["sessions", "list"]))?;
+            let (_, list) = run(self.command("sessions", tmp).arg("list"))?;
             if let Some(name) = launched(&list) {
-                return Ok(Standby {
-                    nsys: self,
-                    tmp,
-                    name: name.into(),
-                });
+                let (nsys, tmp, name) = (self.clone(), tmp.into(), name.into());
+                return Ok(Standby(Resident { nsys, tmp, name }));
             }
             sleep(POLL);
         }
@@ -46,15 +39,13 @@ impl Nsys {
 }
 
 fn launched(list: &str) -> Option<&str> {
-    list.lines().find_map(
-        |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, "Launched", "1", name] if name.starts_with(SESSION_PREFIX) => Some(name),
-            _ => None,
-        },
-    )
+    sessions(list).find_map(|row| match row {
+        [_, _, "Launched", "1", name] if name.starts_with(SESSION_PREFIX) => Some(name),
+        _ => None,
+    })
 }
 
-impl Standby<'_> {
+impl Standby {
     /// Returns once launches are recorded.
     pub fn start(
         &self,
@@ -62,8 +53,8 @@ impl Standby<'_> {
         capture: &Capture,
         report: &Path,
     ) -> Result<(), Error> {
-        let mut start = self.command("start");
-        start.args(self.nsys.flags(Verb::Start, options, capture)?);
+        let mut start = self.0.command("start");
+        start.args(self.0.nsys.flags(Verb::Start, options, capture)?);
         self.tell(start.args(output_flags(report)))?;
         sleep(SETTLING);
         Ok(())
@@ -71,19 +62,12 @@ impl Standby<'_> {
 
     /// Writes the report. The program runs on.
     pub fn stop(&self) -> Result<(), Error> {
-        self.tell(&mut self.command("stop"))
+        self.tell(&mut self.0.stop())
     }
 
     /// Kills the program. nsys then exits with 0.
     pub fn end_program(&self) -> Result<(), Error> {
-        self.tell(self.command("shutdown").arg("--kill=sigkill"))
-    }
-
-    fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new(self.nsys.path());
-        command.env("TMPDIR", self.tmp).arg(verb);
-        command.arg(format!("--session={}", self.name));
-        command
+        self.tell(self.0.command("shutdown").arg("--kill=sigkill"))
     }
 
     fn tell(&self, command: &mut Command) -> Result<(), Error> {
