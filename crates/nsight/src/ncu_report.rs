@@ -52,7 +52,8 @@ fn read(path: &Path, options: Option<&NcuOptions>) -> Result<Collected, Error> {
         error,
     })?;
     // A metric's name can come after the launches that use it, so the headers are read first.
-    let (headers, header_fault) = Headers::read(&file);
+    let mut headers = Headers::default();
+    let header_fault = headers.read(&file).err();
     let asked = options.map(|options| &options.metrics[..]);
     let mut launches = Launches::new(&headers, asked);
     let fault = launches.read(&file).err().or(header_fault);

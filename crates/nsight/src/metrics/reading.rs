@@ -7,6 +7,7 @@ pub(super) const OF_PEAK: &str = "avg.pct_of_peak_sustained_elapsed";
 const SECTOR_BYTES: f64 = 32.0;
 
 /// A launch's metrics by name. One that was not measured is absent.
+#[derive(Default)]
 pub(crate) struct LaunchMetrics<'a>(pub BTreeMap<&'a str, f64>);
 
 impl LaunchMetrics<'_> {

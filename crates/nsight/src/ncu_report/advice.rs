@@ -16,16 +16,14 @@ const BODY: u32 = 3;
 
 const MOST_FINDINGS: usize = 16;
 
-pub(super) type Findings = Vec<Advice>;
-
 /// By their estimates for the kernel's time. Those without one keep ncu's order, which starts with the overall verdict.
 pub(super) fn findings(
     launch: &[u8],
     field: u32,
     release: Option<Release>,
-) -> Result<Findings, Fault> {
+) -> Result<Vec<Advice>, Fault> {
     let is_early = release.is_some_and(|it| it < OPTIMISATIONS_SINCE);
-    let mut all = Findings::new();
+    let mut all = Vec::<Advice>::new();
     each(launch, field, |bytes| {
         let rule = Rule::decode(bytes)?;
         each(bytes, BODY, |body| {

@@ -43,10 +43,6 @@ pub fn intact_length(report: &File) -> Option<u64> {
     matches!(walk(), Ok(()) | Err(Fault::Cut)).then_some(intact?)
 }
 
-fn is_plain(input: &Input) -> bool {
-    matches!(input, Input::Plain(_))
-}
-
 pub(super) struct Blocks<'a> {
     input: Input<'a>,
     at: u64,
@@ -62,11 +58,10 @@ impl<'a> Blocks<'a> {
 
     /// Its positions are then those in the file.
     pub fn open_plain(file: &'a File) -> Result<Self, Fault> {
-        Self::start(
-            Some(Input::new(file)?)
-                .filter(is_plain)
-                .ok_or(Fault::Foreign)?,
-        )
+        match Input::new(file)? {
+            Input::Compressed(_) => Err(Fault::Foreign),
+            plain => Self::start(plain),
+        }
     }
 
     fn start(input: Input<'a>) -> Result<Self, Fault> {

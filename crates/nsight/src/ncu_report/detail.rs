@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::advice::Findings;
+use super::messages::Launch;
 use super::values::Values;
 use crate::metrics::LaunchMetrics;
 use crate::summary::tally::Mean;
-use crate::{Kernel, MetricValue, OccupancyLimit, Stall, is_summed};
+use crate::{Advice, Kernel, MetricValue, OccupancyLimit, Stall, is_summed};
 
 const L1_HITS: &str = "l1tex__t_sector_hit_rate.pct";
 const L2_HITS: &str = "lts__t_sector_hit_rate.pct";
@@ -45,20 +45,16 @@ pub(super) struct Detail<'a> {
 /// What cannot be averaged is taken from the slowest launch.
 pub(super) struct Slowest {
     pub duration_ns: f64,
-    pub findings: Findings,
-    pub grid: Option<[u64; 3]>,
-    pub block: Option<[u64; 3]>,
-    pub resources: Resources,
-}
-
-pub(super) struct Resources {
+    findings: Vec<Advice>,
+    grid: Option<[u64; 3]>,
+    block: Option<[u64; 3]>,
     registers: Option<u64>,
     shared_bytes: Option<u64>,
     limit: Option<OccupancyLimit>,
 }
 
 enum Asked {
-    Total(f64),
+    Total(Option<f64>),
     Mean(Mean),
     Text(String),
 }
@@ -81,29 +77,22 @@ impl<'a> Detail<'a> {
         }
         for (name, value) in &values.asked {
             let is_total = is_summed(name) || name.ends_with(".min") || name.ends_with(".max");
-            match (self.metrics.get_mut(name), value) {
-                (Some(Asked::Total(total)), MetricValue::Number(more)) => {
-                    *total = match name.rsplit('.').next() {
-                        Some("min") => total.min(*more),
-                        Some("max") => total.max(*more),
-                        _ => *total + more,
-                    }
+            let asked = self.metrics.entry(name).or_insert_with(|| match value {
+                MetricValue::Text(text) => Asked::Text(text.clone()),
+                MetricValue::Number(_) if is_total => Asked::Total(None),
+                MetricValue::Number(_) => Asked::Mean(Mean::default()),
+            });
+            match (asked, value) {
+                (Asked::Total(total), &MetricValue::Number(more)) => {
+                    *total = Some(match (*total, name.rsplit('.').next()) {
+                        (None, _) => more,
+                        (Some(total), Some("min")) => total.min(more),
+                        (Some(total), Some("max")) => total.max(more),
+                        (Some(total), _) => total + more,
+                    });
                 }
-                (Some(Asked::Mean(mean)), MetricValue::Number(more)) => {
-                    mean.add(Some(*more), weight)
-                }
-                (Some(_), _) => {}
-                (None, MetricValue::Text(text)) => {
-                    drop(self.metrics.insert(name, Asked::Text(text.clone())))
-                }
-                (None, MetricValue::Number(first)) if is_total => {
-                    drop(self.metrics.insert(name, Asked::Total(*first)))
-                }
-                (None, MetricValue::Number(first)) => {
-                    let mut mean = Mean::default();
-                    mean.add(Some(*first), weight);
-                    self.metrics.insert(name, Asked::Mean(mean));
-                }
+                (Asked::Mean(mean), &MetricValue::Number(more)) => mean.add(Some(more), weight),
+                _ => {}
             }
         }
     }
@@ -120,7 +109,7 @@ impl<'a> Detail<'a> {
         kernel.stalls = (!stalls.is_empty()).then_some(stalls);
         let metric = |(name, asked): (&str, Asked)| {
             let value = match asked {
-                Asked::Total(total) => MetricValue::Number(total),
+                Asked::Total(total) => MetricValue::Number(total?),
                 Asked::Mean(mean) => MetricValue::Number(mean.to_digits(12)?),
                 Asked::Text(text) => MetricValue::Text(text),
             };
@@ -130,17 +119,22 @@ impl<'a> Detail<'a> {
         kernel.metrics = (!metrics.is_empty()).then_some(metrics);
         if let Some(slowest) = self.slowest {
             (kernel.grid, kernel.block) = (slowest.grid, slowest.block);
-            kernel.registers_per_thread = slowest.resources.registers;
-            kernel.shared_memory_bytes = slowest.resources.shared_bytes;
-            kernel.occupancy_limit = slowest.resources.limit;
+            kernel.registers_per_thread = slowest.registers;
+            kernel.shared_memory_bytes = slowest.shared_bytes;
+            kernel.occupancy_limit = slowest.limit;
             kernel.advice = slowest.findings.first().cloned();
             kernel.findings = (!slowest.findings.is_empty()).then_some(slowest.findings);
         }
     }
 }
 
-impl Resources {
-    pub fn of(metrics: &LaunchMetrics) -> Self {
+impl Slowest {
+    pub fn of(
+        launch: &Launch,
+        duration_ns: f64,
+        metrics: &LaunchMetrics,
+        findings: Vec<Advice>,
+    ) -> Self {
         let whole = |name: &str| Some(metrics.get(&format!("launch__{name}"))? as u64);
         let limits = LIMITS.map(|(name, ours)| (whole(&format!("occupancy_limit_{name}")), ours));
         let fewest = limits.iter().filter_map(|(blocks, _)| *blocks).min();
@@ -148,6 +142,10 @@ impl Resources {
         let hundredths = |name| Some((100.0 * metrics.get(name)?).round() / 100.0);
         let shared = |kind| whole(&format!("shared_mem_per_block_{kind}"));
         Self {
+            duration_ns,
+            findings,
+            grid: launch.grid.map(Into::into),
+            block: launch.block.map(Into::into),
             registers: whole("registers_per_thread"),
             shared_bytes: (shared("static").zip(shared("dynamic")))
                 .map(|(a, b)| a.saturating_add(b)),

@@ -25,13 +25,7 @@ pub(super) struct Headers {
 
 impl Headers {
     /// After a fault, it has what came before.
-    pub fn read(file: &File) -> (Self, Option<Fault>) {
-        let mut headers = Self::default();
-        let fault = headers.walk(file).err();
-        (headers, fault)
-    }
-
-    fn walk(&mut self, file: &File) -> Result<(), Fault> {
+    pub fn read(&mut self, file: &File) -> Result<(), Fault> {
         let mut room = Room::new(64 << 20, TOO_MANY_NAMES);
         let mut blocks = Blocks::open(file)?;
         while let Some((_, header)) = blocks.next_block()? {

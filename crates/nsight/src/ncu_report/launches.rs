@@ -5,7 +5,7 @@ use std::fs::File;
 
 use super::blocks::Blocks;
 use super::code::Modules;
-use super::detail::{self, Detail, Resources, Slowest};
+use super::detail::{self, Detail, Slowest};
 use super::fault::{Fault, Room};
 use super::headers::{Headers, TOO_MANY_NAMES};
 use super::messages::{ResultKind, text};
@@ -113,13 +113,10 @@ impl<'a> Launches<'a> {
         let longest = known.and_then(|it| Some(it.slowest.as_ref()?.duration_ns));
         let slowest = match duration_ns.filter(|_| duration_ns > longest) {
             None => None,
-            Some(duration_ns) => Some(Slowest {
-                duration_ns,
-                findings: advice::findings(bytes, lists.rules, self.headers.release)?,
-                grid: launch.grid.map(Into::into),
-                block: launch.block.map(Into::into),
-                resources: Resources::of(&values.numbers),
-            }),
+            Some(duration_ns) => {
+                let findings = advice::findings(bytes, lists.rules, self.headers.release)?;
+                Some(Slowest::of(&launch, duration_ns, &values.numbers, findings))
+            }
         };
         let texts = name.len() + values.gpu.as_ref().map_or(0, String::len);
         let metrics = known.map_or(values.asked.len(), |it| it.growth(&values));

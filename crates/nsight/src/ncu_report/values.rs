@@ -34,6 +34,7 @@ pub(super) struct Catalogue<'a> {
 }
 
 /// One launch's metrics.
+#[derive(Default)]
 pub(super) struct Values<'a, 'm> {
     pub numbers: LaunchMetrics<'a>,
     /// A launch that failed has NaN for its time, and whatever else it has is no measurement.
@@ -99,15 +100,7 @@ impl<'a> Catalogue<'a> {
     }
 
     pub fn read<'m>(&mut self, launch: &'m [u8], field: u32) -> Result<Values<'a, 'm>, Fault> {
-        let mut values = Values {
-            numbers: LaunchMetrics(BTreeMap::new()),
-            has_failed: false,
-            has_unnamed: false,
-            gpu: None,
-            asked: BTreeMap::new(),
-            instruction_counts: &[],
-            function_addresses: &[],
-        };
+        let mut values = Values::default();
         each(launch, field, |metric| {
             let place = name_of(metric)?;
             // A report that was cut has lost the names that came last.
