@@ -55,8 +55,8 @@ impl Timeline {
             window_start: (trace.epoch_ns).and_then(|it| WallClock::at(it.checked_add(window.0)?)),
             last_third_percent: last_third_percent(trace),
             gaps: gaps.collect(),
-            apis: tallies(trace, |it| &it.calls, name_of, name_of),
-            ranges: tallies(trace, |it| &it.ranges, name_of, name_of),
+            apis: tallies(trace, |it| &it.calls),
+            ranges: tallies(trace, |it| &it.ranges),
             metrics: metrics.collect(),
             straggler: straggler::find(&gpus),
             gpus,
@@ -171,12 +171,7 @@ fn keep_longest<'a>(longest: &mut Vec<(Hole<'a>, usize)>, hole: Hole<'a>, gpu: u
     }
 }
 
-fn tallies(
-    trace: &Trace,
-    events: fn(&Thread) -> &[Event],
-    name: impl Fn(&Event) -> String,
-    name_of: impl Fn(&Event) -> String,
-) -> Vec<Tally> {
+fn tallies(trace: &Trace, events: fn(&Thread) -> &[Event]) -> Vec<Tally> {
     let mut sums = Map::default();
     for thread in &trace.threads {
         for event in events(thread) {
@@ -195,11 +190,11 @@ fn tallies(
         let around = (thread.ranges[..begun].iter().rev())
             .find(|range| range.end >= longest.end && range.name != longest.name);
         Tally {
-            name: name(longest),
+            name: label(trace.name(longest)),
             count,
             total_ns,
             max_ns: longest.duration(),
-            longest_in: around.map(&name_of),
+            longest_in: around.map(|range| label(trace.name(range))),
         }
     };
     sums.into_iter().take(MOST_NAMES).map(tally).collect()
