@@ -21,30 +21,20 @@ pub struct TimelineChange {
     pub metrics: Vec<Named>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unit {
-    Nanoseconds,
-    Bytes,
-    Other,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Figure {
     pub before: Option<f64>,
     pub after: Option<f64>,
     pub change_percent: Option<f64>,
-    #[serde(skip)]
-    pub unit: Unit,
 }
 
 impl Figure {
-    fn new(unit: Unit, [before, after]: [Option<f64>; 2]) -> Self {
+    fn new([before, after]: [Option<f64>; 2]) -> Self {
         Self {
             before,
             after,
             change_percent: growth(before, after),
-            unit,
         }
     }
 }
@@ -70,44 +60,29 @@ pub struct GpuChange {
 
 impl GpuChange {
     fn of(sides: [Option<&Gpu>; 2]) -> Self {
-        let of = |unit, part: fn(&Gpu) -> u64| {
-            Figure::new(unit, sides.map(|gpu| gpu.map(|gpu| part(gpu) as f64)))
-        };
-        let ns = |part| of(Unit::Nanoseconds, part);
+        let of =
+            |part: fn(&Gpu) -> u64| Figure::new(sides.map(|gpu| gpu.map(|gpu| part(gpu) as f64)));
         let latest = sides[1].or(sides[0]);
         Self {
             name: latest.map(|gpu| gpu.place.to_string()).unwrap_or_default(),
-            busy_ns: ns(|it| it.busy_ns),
-            idle_ns: ns(|it| it.idle.total_ns()),
-            copy_ns: ns(|it| it.copy_ns),
-            copy_bytes: of(Unit::Bytes, |it| it.copy_bytes),
-            communication_ns: ns(|it| it.communication_ns),
-            exposed_communication_ns: ns(|it| it.exposed_communication_ns),
+            busy_ns: of(|it| it.busy_ns),
+            idle_ns: of(|it| it.idle.total_ns()),
+            copy_ns: of(|it| it.copy_ns),
+            copy_bytes: of(|it| it.copy_bytes),
+            communication_ns: of(|it| it.communication_ns),
+            exposed_communication_ns: of(|it| it.exposed_communication_ns),
         }
-    }
-
-    pub fn figures(&self) -> [(&'static str, &Figure); 6] {
-        [
-            ("busy", &self.busy_ns),
-            ("idle", &self.idle_ns),
-            ("copies", &self.copy_ns),
-            ("copied", &self.copy_bytes),
-            ("communication", &self.communication_ns),
-            ("exposed communication", &self.exposed_communication_ns),
-        ]
     }
 }
 
 impl TimelineChange {
     pub(super) fn of(before: &Timeline, after: &Timeline) -> Self {
         let sides = [before, after];
-        let ns = |part: fn(&Timeline) -> u64| {
-            Figure::new(Unit::Nanoseconds, sides.map(|it| Some(part(it) as f64)))
-        };
+        let ns = |part: fn(&Timeline) -> u64| Figure::new(sides.map(|it| Some(part(it) as f64)));
         let times = |list: fn(&Timeline) -> &[Tally]| {
             let sides = sides.map(|it| list(it).iter().map(|it| (&*it.name, it.total_ns as f64)));
             let moved = |it: &Figure| it.after.unwrap_or(0.0) - it.before.unwrap_or(0.0);
-            by_name(Unit::Nanoseconds, sides.map(Vec::from_iter), moved)
+            by_name(sides.map(Vec::from_iter), moved)
         };
         let means = sides.map(|it| it.metrics.iter().map(|it| (&*it.name, it.mean)).collect());
         Self {
@@ -118,7 +93,7 @@ impl TimelineChange {
             gpus: paired(sides).into_iter().map(GpuChange::of).collect(),
             apis: times(|it| &it.apis),
             ranges: times(|it| &it.ranges),
-            metrics: by_name(Unit::Other, means, |it| it.change_percent.unwrap_or(0.0)),
+            metrics: by_name(means, |it| it.change_percent.unwrap_or(0.0)),
         }
     }
 }
@@ -148,7 +123,7 @@ fn paired(sides: [&Timeline; 2]) -> Vec<[Option<&Gpu>; 2]> {
 }
 
 /// A name that comes several times on one side has their mean.
-fn by_name(unit: Unit, sides: [Vec<(&str, f64)>; 2], moved: fn(&Figure) -> f64) -> Vec<Named> {
+fn by_name(sides: [Vec<(&str, f64)>; 2], moved: fn(&Figure) -> f64) -> Vec<Named> {
     let names = sides.iter().flatten().map(|(name, _)| *name).unique();
     let named = names.map(|name| {
         let means = sides.each_ref().map(|side| {
@@ -158,7 +133,7 @@ fn by_name(unit: Unit, sides: [Vec<(&str, f64)>; 2], moved: fn(&Figure) -> f64) 
         });
         Named {
             name: name.into(),
-            figure: Figure::new(unit, means),
+            figure: Figure::new(means),
         }
     });
     let size = |it: &Named| moved(&it.figure).abs();

@@ -1,5 +1,7 @@
 //! One kernel in full.
 
+use std::fmt::Display;
+
 use gpuprof_nsight::{Kernel, Summary};
 
 use super::summary::heading;
@@ -30,18 +32,11 @@ pub fn of_kernel(summary: &Summary, kernel: &Kernel) -> String {
     ])
 }
 
-fn pairs(indent: &str, pairs: Vec<(impl AsRef<str>, String)>) -> Vec<String> {
-    let widths = pairs
-        .iter()
-        .map(|(title, _)| title.as_ref().chars().count());
+fn pairs<T: Display>(indent: &str, pairs: Vec<(T, String)>) -> Vec<String> {
+    let widths = pairs.iter().map(|it| it.0.to_string().chars().count());
     let width = widths.max().unwrap_or(0).min(200);
-    let line = |(title, text): &(_, String)| {
-        format!("{indent}{:width$}   {text}", AsRef::<str>::as_ref(title))
-    };
-    pairs
-        .iter()
-        .map(|pair| line(pair).trim_end().into())
-        .collect()
+    let line = |(title, text)| format!("{indent}{title:width$}   {text}").trim_end().into();
+    pairs.into_iter().map(line).collect()
 }
 
 fn titled(title: &str, rest: Vec<String>) -> String {
