@@ -14,11 +14,10 @@ use serde::Serialize;
 
 pub use change::{KernelChange, Rules, Timing, Verdict};
 pub use moved::Moved;
-use pairs::{Pair, Pairing};
+use pairs::{Pair, Runs};
 pub use threshold::{InvalidPercent, Percent};
 use timeline::TimelineChange;
 pub use warnings::Warning;
-use whole::Runs;
 pub use whole::Total;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -45,24 +44,9 @@ pub struct Comparison {
     pub timeline: Option<TimelineChange>,
 }
 
-pub fn compare(before: &Summary, after: &Summary, rules: Rules) -> Comparison {
-    compare_with(before, after, &[], rules)
-}
-
-/// The same, with some kernels paired by the user.
+/// `named` are the kernels that the user has paired.
 pub fn compare_with(before: &Summary, after: &Summary, named: &[Pair], rules: Rules) -> Comparison {
-    let Pairing {
-        pairs,
-        removed,
-        added,
-    } = Pairing::of(before, after, named);
-    let runs = Runs {
-        before,
-        after,
-        pairs,
-        removed,
-        added,
-    };
+    let runs = Runs::paired(before, after, named);
     let change =
         |(old, new): (&Kernel, &Kernel)| KernelChange::of(old, new, [before, after], rules);
     let mut kernels: Vec<_> = runs.pairs.iter().copied().map(change).collect();

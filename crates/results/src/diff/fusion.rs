@@ -5,7 +5,8 @@ use std::iter::successors;
 use gpuprof_nsight::Kernel;
 
 use super::change::{KernelChange, Rules, Verdict, growth};
-use super::whole::{Amount, JITTER, Runs, short_name, time, total_ns};
+use super::pairs::Runs;
+use super::whole::{Amount, JITTER, short_name, time, total_ns};
 
 /// Each measure of work, with the share by which it varies between runs. Operations are counted exactly.
 const WORK: [(Amount, f64); 2] = [(Kernel::flop_total, 0.0), (|it| it.dram_bytes, JITTER)];

@@ -47,37 +47,38 @@ pub fn named<'a>(
     Ok(pairs)
 }
 
-pub(super) struct Pairing<'a> {
+/// Two runs, with their kernels paired.
+pub(super) struct Runs<'a> {
+    pub before: &'a Summary,
+    pub after: &'a Summary,
     pub pairs: Vec<Pair<'a>>,
     pub removed: Vec<&'a Kernel>,
     pub added: Vec<&'a Kernel>,
 }
 
-impl<'a> Pairing<'a> {
-    pub fn of(before: &'a Summary, after: &'a Summary, named: &[Pair<'a>]) -> Self {
-        let mut pairing = Self {
+impl<'a> Runs<'a> {
+    pub fn paired(before: &'a Summary, after: &'a Summary, named: &[Pair<'a>]) -> Self {
+        let mut runs = Self {
+            before,
+            after,
             pairs: Vec::new(),
             removed: before.kernels.iter().collect(),
             added: after.kernels.iter().collect(),
         };
-        pairing.take(named.to_vec());
-        pairing.take(pairing.alike(str::to_owned));
+        runs.take(named.to_vec());
+        runs.take(runs.alike(str::to_owned));
         // A kernel that gained a parameter is still that kernel.
-        pairing.take(pairing.alike(|name| names::function(name).to_owned()));
+        runs.take(runs.alike(|name| names::function(name).to_owned()));
 
         // Where a template has other instances, as PyTorch's have one for each operation, a new one may be other work.
-        let in_use = BTreeSet::from_iter(
-            pairing
-                .pairs
-                .iter()
-                .map(|(old, _)| names::template(&old.name)),
-        );
-        let mut instances = pairing.alike(names::template);
+        let in_use =
+            BTreeSet::from_iter(runs.pairs.iter().map(|(old, _)| names::template(&old.name)));
+        let mut instances = runs.alike(names::template);
         instances.retain(|(old, new)| {
             old.launches == new.launches || !in_use.contains(&names::template(&old.name))
         });
-        pairing.take(instances);
-        pairing
+        runs.take(instances);
+        runs
     }
 
     /// The unpaired kernels whose key occurs once on each side.

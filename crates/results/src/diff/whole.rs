@@ -4,6 +4,7 @@ use gpuprof_nsight::{Kernel, Summary};
 use serde::Serialize;
 
 use super::change::{KernelChange, Rules, Verdict, growth, mean_ns};
+use super::pairs::Runs;
 use crate::figures::{counted, percent};
 use crate::names::{one_line, shortened};
 
@@ -26,15 +27,6 @@ pub struct Total {
     /// is that of an equal number of launches.
     pub change_percent: Option<f64>,
     pub verdict: Option<Verdict>,
-}
-
-/// Two runs, with their kernels paired.
-pub(super) struct Runs<'a> {
-    pub before: &'a Summary,
-    pub after: &'a Summary,
-    pub pairs: Vec<(&'a Kernel, &'a Kernel)>,
-    pub removed: Vec<&'a Kernel>,
-    pub added: Vec<&'a Kernel>,
 }
 
 pub(super) type Amount = fn(&Kernel) -> Option<f64>;

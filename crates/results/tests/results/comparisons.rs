@@ -1,7 +1,7 @@
 //! The rules of `gpuprof diff`.
 
 use gpuprof_nsight::{Kernel, Summary};
-use gpuprof_results::diff::{Comparison, Percent, Rules, Verdict, compare};
+use gpuprof_results::diff::{Comparison, Percent, Rules, Verdict, compare_with};
 use gpuprof_results::terminal;
 
 use crate::made_up::{squeezed, summary, timed};
@@ -18,7 +18,7 @@ fn run(kernels: &[(&str, f64)]) -> Summary {
 }
 
 fn diff(before: &Summary, after: &Summary) -> Comparison {
-    compare(before, after, rules("0%"))
+    compare_with(before, after, &[], rules("0%"))
 }
 
 fn warned(comparison: &Comparison) -> Vec<&str> {
@@ -60,7 +60,7 @@ fn one_slower_kernel_is_a_regression_though_the_total_fell_unless_it_is_ignored(
     let comparison = diff(&before, &after);
     assert_eq!(comparison.regression, Some(true));
     assert_eq!(comparison.kernels[0].name, "small");
-    let lenient = compare(&before, &after, rules("1%"));
+    let lenient = compare_with(&before, &after, &[], rules("1%"));
     assert_eq!(lenient.kernels[0].verdict, Verdict::Ignored);
     assert_eq!(lenient.regression, Some(false));
 }

@@ -1,7 +1,7 @@
 //! What `gpuprof diff` says of two runs as wholes.
 
 use gpuprof_nsight::{Kernel, Summary};
-use gpuprof_results::diff::{Percent, Rules, compare};
+use gpuprof_results::diff::{Percent, Rules, compare_with};
 use gpuprof_results::terminal;
 
 use crate::made_up::{summary, timed};
@@ -42,7 +42,7 @@ fn assert_verdict(before: &Summary, after: &Summary, start: &str) -> String {
         threshold: Percent::DEFAULT_THRESHOLD,
         ignore_under: "0".parse().unwrap(),
     };
-    let comparison = compare(before, after, rules);
+    let comparison = compare_with(before, after, &[], rules);
     let text = terminal::of_comparison(&comparison, false);
     assert!(
         text.lines().last().unwrap().starts_with(start),
