@@ -74,7 +74,10 @@ pub(super) fn of(before: &Summary, after: &Summary, changes: &[KernelChange]) ->
             ),
         );
     }
-    if let Some(kernels) = kernels(|change| change.verdict == Verdict::Unknown) {
+    // One that may have been fused is `Unknown` too, but has its times.
+    if let Some(kernels) =
+        kernels(|it| it.verdict == Verdict::Unknown && it.change_percent.is_none())
+    {
         warn(
             "durationNs",
             format!("The time of {kernels} is not known for both runs."),

@@ -185,6 +185,7 @@ fn a_summary_with_no_order_gets_no_verdict_where_only_the_order_would_tell() {
     ] {
         let text = assert_verdict(&before, &run(after), verdict);
         assert_eq!(text.contains("give its report"), verdict == in_doubt);
+        assert!(!text.contains("is not known for both runs"), "{text}");
         assert!(!text.contains("fused"), "{text}");
     }
     assert_verdict(&run("gemm:5x100 bias:5x30"), &stored("gemm:5x110"), PASS);
