@@ -17,7 +17,6 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use gpuprof_testbed::build::Profile;
 use gpuprof_testbed::{Cluster, images};
-use gpuprof_tools::Purpose;
 
 /// Builds, tests and demonstrates gpuprof.
 #[derive(Parser)]
@@ -47,8 +46,6 @@ enum Task {
     Cross(cross::Check),
     /// Write the CRDs, the values' schema, the plain manifests and the reference pages.
     Generate,
-    /// Install the tools that the tests need.
-    Setup,
     /// Start or stop the demo's cluster. GPUPROF_CLUSTER chooses the folder for its state.
     #[command(subcommand)]
     Cluster(ClusterTask),
@@ -119,7 +116,6 @@ fn run(task: Task) -> Result<ExitCode> {
             let status = std::process::Command::new(cargo).args(arguments).status()?;
             anyhow::ensure!(status.success(), "the generator failed");
         }
-        Task::Setup => gpuprof_tools::install(Purpose::Tests)?,
         Task::Cluster(ClusterTask::Up) => {
             let cluster = Cluster::usual()?;
             cluster.up()?;

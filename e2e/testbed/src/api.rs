@@ -72,6 +72,16 @@ impl Cluster {
         Ok(body.to_owned())
     }
 
+    /// Deletes all of the list at a path, and waits until they are gone.
+    pub fn delete_all(&self, path: &str) -> Result<()> {
+        self.call("DELETE", path, &Value::Null)?;
+        wait_until(&format!("{path} is empty"), 90, || {
+            let left = self.list(path)?;
+            ensure!(left.is_empty(), "it has {}", json!(left));
+            Ok(())
+        })
+    }
+
     /// The items of the list at a path.
     pub fn list(&self, path: &str) -> Result<Vec<Value>> {
         match self.read(path)?["items"].take() {

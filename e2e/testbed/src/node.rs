@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Cluster, Run, SimulatedDriver, wait_until};
 
@@ -82,10 +82,10 @@ impl<'a> Node<'a> {
     /// Switches the exporter's pod on or off by the node's label, as an admin would, and waits
     /// until it collects or is gone.
     pub fn set_exporter_pod(&self, on: bool) -> Result<()> {
-        let label = format!("nvidia.com/gpu.deploy.dcgm-exporter={on}");
-        self.cluster
-            .kubectl(&["label", "--overwrite", "node", &self.name, &label])
-            .text()?;
+        let labels = json!({"nvidia.com/gpu.deploy.dcgm-exporter": on.to_string()});
+        let path = format!("/api/v1/nodes/{}", self.name);
+        let patch = json!({"metadata": {"labels": labels}});
+        self.cluster.call("PATCH", &path, &patch)?;
         if on {
             return self.wait_for_profiling_metrics();
         }

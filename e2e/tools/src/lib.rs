@@ -26,7 +26,7 @@ pub fn nsight_root(release: &str) -> Result<PathBuf> {
         .flatten()
         .map(|entry| entry.path())
         .find(|path| path.join("sections").is_dir())
-        .with_context(|| format!("Nsight Compute {release} is missing: run `cargo xtask setup`"))
+        .with_context(|| format!("Nsight Compute {release} is missing: run `cargo setup`"))
 }
 
 pub const LIBCUDA_RELEASE: &str = "595.45.04";
@@ -34,10 +34,7 @@ pub const LIBCUDA_RELEASE: &str = "595.45.04";
 /// The folder with NVIDIA's libcuda and its PTX compiler.
 pub fn libcuda() -> Result<PathBuf> {
     let folder = cache()?.join("libcuda/cuda-compat");
-    ensure!(
-        folder.is_dir(),
-        "libcuda is missing: run `cargo xtask setup`"
-    );
+    ensure!(folder.is_dir(), "libcuda is missing: run `cargo setup`");
     Ok(folder)
 }
 
@@ -53,7 +50,7 @@ pub fn system(program: &str) -> Result<PathBuf> {
         .chain(["/usr/sbin".into(), "/sbin".into()])
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())
-        .with_context(|| format!("{program} is missing: run `cargo xtask setup`"))
+        .with_context(|| format!("{program} is missing: run `cargo setup`"))
 }
 
 /// `prometheus`, `promtool`, `prometheus-alertmanager` or `amtool`.
@@ -140,9 +137,6 @@ pub fn rust_for(platform: &str) -> Result<PathBuf> {
 
 fn installed(folder: &str, program: &str) -> Result<PathBuf> {
     let path = cache()?.join(folder).join("bin").join(program);
-    ensure!(
-        path.is_file(),
-        "{program} is missing: run `cargo xtask setup`"
-    );
+    ensure!(path.is_file(), "{program} is missing: run `cargo setup`");
     Ok(path)
 }

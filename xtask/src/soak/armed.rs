@@ -135,9 +135,7 @@ fn running(cluster: &Cluster) -> Result<Vec<Value>> {
             "one has {container}"
         );
         let name = pod["metadata"]["name"].as_str().unwrap_or_default();
-        let log = cluster
-            .kubectl(&["logs", "-n", NAMESPACE, "-c", "main", name])
-            .text()?;
+        let log = cluster.log(NAMESPACE, name)?;
         ensure!(log.contains("running on"), "{name} has printed {log:?}");
         containers.push(container["containerID"].clone());
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
-use gpuprof_testbed::{Action, Cluster, Machine, Node, Run, wait_until};
+use gpuprof_testbed::{Action, Cluster, GPUPROF_API, Machine, Node, Run, wait_until};
 use serde_json::{Value, json};
 
 use crate::pool::{Group, Turn};
@@ -69,6 +69,13 @@ impl Bed {
         self.cluster.node("node1")
     }
 
+    pub fn sessions_path(&self) -> String {
+        format!(
+            "{GPUPROF_API}/namespaces/{}/profilingsessions",
+            self.namespace
+        )
+    }
+
     /// kubectl in the scenario's namespace, with words that hold no space.
     pub fn try_kubectl(&self, line: &str) -> Result<String> {
         let words: Vec<&str> = ["-n", &self.namespace]
@@ -93,6 +100,9 @@ impl Bed {
             Some(("node", name)) => cluster.node(name).object(),
             Some(("profilingnode", name)) => cluster.node(name).profiling_node(),
             Some(("profilingsession", name)) => cluster.session(namespace, name),
+            Some(("pod", name)) => {
+                cluster.read(&format!("/api/v1/namespaces/{namespace}/pods/{name}"))
+            }
             None if line == "pods" => cluster.read(&format!("/api/v1/namespaces/{namespace}/pods")),
             _ => Ok(serde_json::from_str(
                 &self.try_kubectl(&format!("get {line} -o json"))?,
@@ -186,10 +196,10 @@ impl Bed {
                 status["phase"]
             ]))
         };
-        let line = format!("pods -A -l {selector} --field-selector spec.nodeName={node}");
-        let lives: Vec<Value> = wait_until(&format!("{line} settle"), 60, || {
-            let pods = self.try_get(&line)?;
-            pods["items"].as_array().unwrap().iter().map(life).collect()
+        let path =
+            format!("/api/v1/pods?labelSelector={selector}&fieldSelector=spec.nodeName={node}");
+        let lives: Vec<Value> = wait_until(&format!("{path} settle"), 60, || {
+            self.cluster.list(&path)?.iter().map(life).collect()
         })
         .unwrap();
         assert!(!lives.is_empty(), "no pod has {selector} on {node}");
@@ -231,11 +241,16 @@ impl Bed {
 
     fn reset(&self) -> Result<()> {
         self.cluster.start_api_server()?;
-        self.try_kubectl("delete profilingsessions,pods --all")?;
-        let namespace = &self.namespace;
-        self.try_kubectl(&format!(
-            "delete namespace {namespace} --wait=false --ignore-not-found"
-        ))?;
+        self.cluster.delete_all(&self.sessions_path())?;
+        let namespace = format!("/api/v1/namespaces/{}", self.namespace);
+        // A scenario may have deleted it already.
+        if self
+            .cluster
+            .call("DELETE", &namespace, &Value::Null)
+            .is_ok()
+        {
+            self.cluster.delete_all(&format!("{namespace}/pods"))?;
+        }
         let node = self.node1();
         for unit in [Node::EXPORTER_UNIT, Node::UNKNOWN_HOLDER_UNIT] {
             node.remove_unit(unit)?;

@@ -164,7 +164,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn start(self) -> Session<'a> {
-        self.try_start(&[]).unwrap()
+        let (bed, query) = (self.bed, "fieldValidation=Strict");
+        let path = format!("{}?{query}", bed.sessions_path());
+        let created = bed.cluster.call("POST", &path, &self.manifest).unwrap();
+        let name = created["metadata"]["name"].as_str().unwrap().to_owned();
+        Session { bed, name }
     }
 
     /// The API server's words.
