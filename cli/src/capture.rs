@@ -3,15 +3,14 @@
 mod pods;
 
 use anyhow::Result;
-use gpuprof_crds::ProfilingSession;
-use kube::Resource;
 use serde_json::{Value, json};
 
 use crate::answer::Answer;
 use crate::cluster::ClusterFlags;
 use crate::download::Destination;
 use crate::output::OutputFormat;
-use crate::run::{self, new_name};
+use crate::run::plan::NewSession;
+use crate::run::{self, manifest};
 use crate::values;
 use pods::Target;
 
@@ -85,27 +84,17 @@ pub async fn run(args: &Args) -> Result<Answer> {
         ),
         None => (json!({"selector": args.selector}), "capture"),
     };
-    let mut manifest = json!({});
-    // A merge drops the nulls, which stand for flags that were not given.
-    json_patch::merge(
-        &mut manifest,
-        &json!({
-            "apiVersion": ProfilingSession::api_version(&()),
-            "kind": ProfilingSession::kind(&()),
-            "metadata": {"name": args.name.clone().unwrap_or_else(|| new_name(stem))},
-            "spec": {
-                "attach": attach,
-                "container": args.container,
-                "nsys": {"durationSeconds": args.duration, "gpuMetrics": args.gpu_metrics.then_some(true)},
-                "gpu": args.allow_shared.then(|| json!({"allowShared": true})),
-                "timeoutSeconds": args.timeout.unwrap_or(args.duration + MARGIN_SECONDS),
-                "startTimeoutSeconds": args.start_timeout,
-                "ttlSecondsAfterFinished": args.ttl,
-            },
-        }),
-    );
-    let plan = run::NewSession {
-        manifest,
+    let spec = json!({
+        "attach": attach,
+        "container": args.container,
+        "nsys": {"durationSeconds": args.duration, "gpuMetrics": args.gpu_metrics.then_some(true)},
+        "gpu": args.allow_shared.then(|| json!({"allowShared": true})),
+        "timeoutSeconds": args.timeout.unwrap_or(args.duration + MARGIN_SECONDS),
+        "startTimeoutSeconds": args.start_timeout,
+        "ttlSecondsAfterFinished": args.ttl,
+    });
+    let plan = NewSession {
+        manifest: manifest::named(args.name.as_deref(), stem, &spec),
         connection: args.connection.clone(),
         destination: args.destination.clone(),
         from_flags: true,

@@ -11,9 +11,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::FutureExt;
 use futures::future::{Fuse, FusedFuture};
-use gpuprof_crds::{Phase, ProfilingSession, ProfilingSessionStatus};
+use gpuprof_crds::{Phase, ProfilingSessionStatus};
 use jiff::Timestamp;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -21,7 +21,7 @@ use crate::answer::Answer;
 use crate::cluster::ClusterFlags;
 use crate::output::{self, OutputFormat};
 use crate::run::interrupts::{self, Interrupts};
-use crate::run::new_name;
+use crate::run::manifest;
 use crate::screen::Screen;
 use crate::session::follow::{Show, follow_and_tell};
 use crate::session::{self, Session, Sessions, describe};
@@ -90,26 +90,16 @@ fn length(text: &str) -> Result<u32, String> {
 }
 
 fn manifest(args: &Args) -> Value {
-    let mut manifest = json!({});
-    // A merge drops the nulls, which stand for flags that were not given.
-    json_patch::merge(
-        &mut manifest,
-        &json!({
-            "apiVersion": ProfilingSession::api_version(&()),
-            "kind": ProfilingSession::kind(&()),
-            "metadata": {"name": args.name.clone().unwrap_or_else(|| new_name(&args.pod))},
-            "spec": {
-                "attach": {"pod": args.pod},
-                "manual": {},
-                "container": args.container,
-                "gpu": args.allow_shared.then(|| json!({"allowShared": true})),
-                "timeoutSeconds": args.length,
-                "startTimeoutSeconds": args.start_timeout,
-                "ttlSecondsAfterFinished": args.ttl,
-            },
-        }),
-    );
-    manifest
+    let spec = json!({
+        "attach": {"pod": args.pod},
+        "manual": {},
+        "container": args.container,
+        "gpu": args.allow_shared.then(|| json!({"allowShared": true})),
+        "timeoutSeconds": args.length,
+        "startTimeoutSeconds": args.start_timeout,
+        "ttlSecondsAfterFinished": args.ttl,
+    });
+    manifest::named(args.name.as_deref(), &args.pod, &spec)
 }
 
 pub async fn run(args: &Args) -> Result<Answer> {

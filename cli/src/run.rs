@@ -6,8 +6,8 @@ pub mod dry_run;
 mod files;
 mod hot;
 pub mod interrupts;
-mod manifest;
-mod plan;
+pub mod manifest;
+pub mod plan;
 mod printer;
 
 use anyhow::{Result, bail, ensure};
@@ -27,9 +27,7 @@ use attend::create_and_follow;
 use dry_run::DryRun;
 use hot::HotFlags;
 use interrupts::Interrupts;
-pub use manifest::new_name;
-pub use plan::NewSession;
-use plan::{check_downloadable, connect, plan};
+use plan::{NewSession, check_downloadable, connect, plan};
 use printer::Printer;
 
 #[derive(clap::Args)]

@@ -1,9 +1,9 @@
 //! Finds the images to arm with: from the flags, or else from the installed chart.
 
 use anyhow::{Context, Result, bail};
-use gpuprof_crds::{PreviewImages, ProfilingSession};
+use gpuprof_crds::PreviewImages;
 use gpuprof_session::arming::Choices;
-use kube::{Client, Resource};
+use kube::Client;
 use serde_json::{Value, json};
 
 use super::change::Images;
@@ -14,17 +14,16 @@ use crate::session::{self, Sessions};
 
 pub struct Finder<'a> {
     connection: &'a ClusterFlags,
-    /// By the session's spec that asked.
+    /// By the session that asked.
     answers: Vec<(Value, PreviewImages)>,
     openshift: bool,
 }
 
 impl<'a> Finder<'a> {
     pub fn new(connection: &'a ClusterFlags) -> Self {
-        let answers = Vec::new();
         Self {
             connection,
-            answers,
+            answers: Vec::new(),
             openshift: false,
         }
     }
@@ -70,18 +69,16 @@ impl<'a> Finder<'a> {
 
     /// A tenant can read neither the chart nor the nodes, so the operator is asked through a dry run.
     async fn ask(&mut self, selector: &Value, how: &Choices) -> Result<PreviewImages> {
-        let container = json!({"name": "main", "image": "none", "command": ["none"]});
-        let pod = json!({"containers": [container], "nodeSelector": selector.as_object().cloned().unwrap_or_default()});
-        let mut spec = json!({"nsys": {}, "template": {"spec": pod}});
+        let labels = selector.as_object().cloned().unwrap_or_default();
+        let mut question = dry_run::plain_session("nsys", labels.into());
         match (&how.tool_version, &how.tool_image) {
-            (Some(version), _) => spec["tool"] = json!({"version": version}),
-            (_, Some(image)) => spec["tool"] = json!({"image": image}),
+            (Some(version), _) => question["spec"]["tool"] = json!({"version": version}),
+            (_, Some(image)) => question["spec"]["tool"] = json!({"image": image}),
             _ => {}
         }
-        if let Some((_, known)) = self.answers.iter().find(|(asked, _)| *asked == spec) {
+        if let Some((_, known)) = self.answers.iter().find(|(asked, _)| *asked == question) {
             return Ok(known.clone());
         }
-        let question = json!({"apiVersion": ProfilingSession::api_version(&()), "kind": ProfilingSession::kind(&()), "spec": spec});
         let sessions = Sessions::connect(self.connection).await?;
         self.look_for_openshift(&sessions.client).await?;
         let answer = dry_run::ask(&sessions, &question).await?;
@@ -93,7 +90,7 @@ impl<'a> Finder<'a> {
             let cause = preview.cause.as_ref().map(output::finding);
             bail!("the chart has no such nsys\n{}", cause.unwrap_or_default());
         }
-        self.answers.push((spec, images.clone()));
+        self.answers.push((question, images.clone()));
         Ok(images)
     }
 }

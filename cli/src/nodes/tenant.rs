@@ -4,12 +4,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
-use gpuprof_crds::{Preview, ProfilingSession};
+use gpuprof_crds::Preview;
 use gpuprof_diagnosis::{Finding, State};
 use gpuprof_results::figures::or_dash;
 use gpuprof_results::table::Table;
 use itertools::Itertools;
-use kube::Resource;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -56,18 +55,15 @@ pub async fn show(
     selector: Option<&str>,
     format: OutputFormat,
 ) -> Result<Answer> {
-    let container = json!({"name": "main", "image": "none", "command": ["none"]});
-    let pod = json!({"containers": [container], "nodeSelector": node_selector(selector)?});
-    let mut spec = json!({"template": {"spec": pod}});
-    if let Some(node) = node {
-        spec["template"]["spec"]["nodeName"] = json!(node);
-    }
+    let labels = node_selector(selector)?;
     let mut sessions = Sessions::unchecked(connection).await?;
     sessions.from_flags = true;
     let mut previews = Vec::new();
     for profiler in PROFILERS {
-        let mut question = json!({"apiVersion": ProfilingSession::api_version(&()), "kind": ProfilingSession::kind(&()), "spec": spec});
-        question["spec"][profiler] = json!({});
+        let mut question = dry_run::plain_session(profiler, labels.clone());
+        if let Some(node) = node {
+            question["spec"]["template"]["spec"]["nodeName"] = json!(node);
+        }
         let answer = (dry_run::ask(&sessions, &question).await)
             .context("you may not list profilingnodes, and a dry run in their place failed")?;
         let preview = session::status(&answer).preview;

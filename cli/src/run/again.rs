@@ -1,11 +1,11 @@
 //! `gpuprof rerun`: a new session with an earlier one's spec, which flags may change.
 
 use anyhow::{Result, ensure};
-use gpuprof_crds::{ProfilingSession, SessionFile};
-use kube::{Resource, ResourceExt};
+use gpuprof_crds::SessionFile;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::manifest::{NAME_LETTERS, SUFFIX_LENGTH, container};
+use super::manifest::{NAME_LETTERS, SUFFIX_LENGTH, container, with_spec};
 use crate::session::Session;
 
 /// The labels stay, so that it belongs to the same sweep. An owner or a GitOps tool's notes must not.
@@ -24,12 +24,10 @@ pub fn base(earlier: &Session, image: Option<&str>) -> Result<Value> {
         let named = spec["container"].clone();
         container(&mut spec["template"], &named)?["image"] = json!(image);
     }
-    Ok(json!({
-        "apiVersion": ProfilingSession::api_version(&()),
-        "kind": ProfilingSession::kind(&()),
-        "metadata": {"generateName": format!("{}-", stem(&name)), "labels": earlier.labels()},
-        "spec": spec,
-    }))
+    let mut new = with_spec(spec);
+    new["metadata"] =
+        json!({"generateName": format!("{}-", stem(&name)), "labels": earlier.labels()});
+    Ok(new)
 }
 
 /// Without the letters that were added to it, so that names do not grow with each run.

@@ -58,6 +58,13 @@ pub async fn on_server(
     ))
 }
 
+/// A session for [`ask`], about a plain pod on the nodes with these labels.
+pub fn plain_session(profiler: &str, node_selector: Value) -> Value {
+    let container = json!({"name": "main", "image": "none", "command": ["none"]});
+    let pod = json!({"containers": [container], "nodeSelector": node_selector});
+    manifest::with_spec(json!({profiler: {}, "template": {"spec": pod}}))
+}
+
 /// Only the operator may read nodes, so it is asked through a session that starts nothing.
 pub async fn ask(sessions: &Sessions, manifest: &Value) -> Result<Session> {
     let question = sessions.create(&preview_only(manifest), false).await?;

@@ -31,9 +31,21 @@ pub fn bases(subject: &SubjectFlags, flags: &SpecFlags) -> Result<Vec<Value>> {
             json!({"template": {"spec": {"containers": [{"name": name, "image": subject.image}]}}})
         }
     };
-    Ok(vec![
-        json!({"apiVersion": ProfilingSession::api_version(&()), "kind": ProfilingSession::kind(&()), "spec": spec}),
-    ])
+    Ok(vec![with_spec(spec)])
+}
+
+/// A session with no metadata yet.
+pub fn with_spec(spec: Value) -> Value {
+    json!({"apiVersion": ProfilingSession::api_version(&()), "kind": ProfilingSession::kind(&()), "spec": spec})
+}
+
+/// For a verb whose flags give the whole spec. Unless `name` is given, it is named after `subject`.
+pub fn named(name: Option<&str>, subject: &str, spec: &Value) -> Value {
+    let mut manifest = with_spec(json!({}));
+    manifest["metadata"]["name"] = json!(name.map_or_else(|| new_name(subject), Into::into));
+    // A merge drops the nulls, which stand for flags that were not given.
+    json_patch::merge(&mut manifest["spec"], spec);
+    manifest
 }
 
 fn read(path: &Path) -> Result<Vec<Value>> {
