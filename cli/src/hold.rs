@@ -122,21 +122,21 @@ pub async fn run(args: &Args) -> Result<Answer> {
         None => Screen::new(),
     };
     let mut interrupts = Interrupts::catch()?;
-    let (session, was_interrupted) =
-        interrupts::create(&sessions, &manifest(args), &mut interrupts).await?;
+    let session = interrupts::create(&sessions, &manifest(args), &mut interrupts).await?;
     screen.say(&format!(
         "Created session {} in namespace {}. It lasts {} at most, and Ctrl-C ends it sooner. A process of the pod that still holds the counters then is ended.",
         session.name_any(),
         sessions.namespace(),
         humantime::format_duration(Duration::from_secs(args.length.into()))
     ));
-    let hold = Hold {
-        sessions,
-        session,
-        screen,
-        is_interrupted: Cell::new(was_interrupted),
-    };
-    let (ended, exit) = hold.follow(remote.as_ref(), &mut interrupts).await?;
+    let (ended, exit) = follow(
+        &sessions,
+        &session,
+        &screen,
+        remote.as_ref(),
+        &mut interrupts,
+    )
+    .await?;
 
     let status = session::status(&ended);
     let failure = (status.cause.as_ref()).filter(|_| status.phase == Phase::Failed);
@@ -162,79 +162,71 @@ fn answer(status: &ProfilingSessionStatus, has_command: bool, exit: Option<u8>) 
     }
 }
 
-struct Hold {
-    sessions: Sessions,
-    session: Session,
-    screen: Screen,
-    is_interrupted: Cell<bool>,
-}
-
-impl Hold {
-    /// Returns the session as it ended, and how the command did, unless it never ran or was left running.
-    async fn follow(
-        &self,
-        remote: Option<&Remote<'_>>,
-        interrupts: &mut Interrupts,
-    ) -> Result<(Session, Option<Result<u8>>)> {
-        let (sessions, session, screen) = (&self.sessions, &self.session, &self.screen);
-        let (lent_to, mut containers) = watch::channel(None);
-        let tell = |session: &Session| {
-            let lent = session
-                .status
-                .iter()
-                .filter(|it| it.phase == Phase::Profiling);
-            let member = lent.flat_map(|it| &it.members).next();
-            lent_to.send_replace(member.map(|it| it.container.clone()));
+/// Returns the session as it ended, and how the command did, unless it never ran or was left running.
+async fn follow(
+    sessions: &Sessions,
+    session: &Session,
+    screen: &Screen,
+    remote: Option<&Remote<'_>>,
+    interrupts: &mut Interrupts,
+) -> Result<(Session, Option<Result<u8>>)> {
+    let is_interrupted = Cell::new(interrupts.came);
+    let (lent_to, mut containers) = watch::channel(None);
+    let tell = |session: &Session| {
+        let lent = session
+            .status
+            .iter()
+            .filter(|it| it.phase == Phase::Profiling);
+        let member = lent.flat_map(|it| &it.members).next();
+        lent_to.send_replace(member.map(|it| it.container.clone()));
+    };
+    let has_started = Cell::new(false);
+    let command = async {
+        let container = containers.wait_for(Option::is_some).await?.clone();
+        let Some(remote) = remote.filter(|_| !is_interrupted.get()) else {
+            return pending().await;
         };
-        let has_started = Cell::new(false);
-        let command = async {
-            let container = containers.wait_for(Option::is_some).await?.clone();
-            let Some(remote) = remote.filter(|_| !self.is_interrupted.get()) else {
-                return pending().await;
-            };
-            has_started.set(true);
-            remote.run(&container.unwrap_or_default()).await
-        };
-        let steps = follow_and_tell(sessions, session.clone(), screen, Show::Steps, tell);
-        let (mut command, mut steps) = (pin!(command.fuse()), pin!(steps.fuse()));
-        let mut cancel = pin!(Fuse::terminated());
-        let (mut ended, mut exit, mut is_cancelled) = (None, None, false);
-        loop {
-            let is_over = matches!(ended, Some(Ok(_)));
-            if (self.is_interrupted.get() || exit.is_some()) && !is_cancelled && !is_over {
-                screen.say("Giving the counters back, and waiting until monitoring is back.");
-                cancel.set(sessions.cancel(session, screen).fuse());
-                is_cancelled = true;
+        has_started.set(true);
+        remote.run(&container.unwrap_or_default()).await
+    };
+    let steps = follow_and_tell(sessions, session.clone(), screen, Show::Steps, tell);
+    let (mut command, mut steps) = (pin!(command.fuse()), pin!(steps.fuse()));
+    let mut cancel = pin!(Fuse::terminated());
+    let (mut ended, mut exit, mut is_cancelled) = (None, None, false);
+    loop {
+        let is_over = matches!(ended, Some(Ok(_)));
+        if (is_interrupted.get() || exit.is_some()) && !is_cancelled && !is_over {
+            screen.say("Giving the counters back, and waiting until monitoring is back.");
+            cancel.set(sessions.cancel(session, screen).fuse());
+            is_cancelled = true;
+        }
+        let still_runs = has_started.get() && exit.is_none();
+        let waits = still_runs && !is_interrupted.get() || !is_over && !cancel.is_terminated();
+        if let Some(ended) = ended.take_if(|_| !waits) {
+            if still_runs {
+                screen.say("The command may still be running in the pod, with no counters.");
+            } else if remote.is_some() && exit.is_none() {
+                screen.say("The command was not run.");
             }
-            let still_runs = has_started.get() && exit.is_none();
-            let waits =
-                still_runs && !self.is_interrupted.get() || !is_over && !cancel.is_terminated();
-            if let Some(ended) = ended.take_if(|_| !waits) {
-                if still_runs {
-                    screen.say("The command may still be running in the pod, with no counters.");
-                } else if remote.is_some() && exit.is_none() {
-                    screen.say("The command was not run.");
+            return Ok((ended?, exit));
+        }
+        tokio::select! {
+            biased;
+            result = &mut command => exit = Some(result),
+            result = &mut cancel => result?,
+            result = &mut steps => {
+                if still_runs && !is_interrupted.get() {
+                    screen.say(match result {
+                        Ok(_) => "The hold is over, and the command runs on. Ctrl-C leaves it to itself.",
+                        Err(_) => "The session can no longer be followed, and the command runs on.",
+                    });
                 }
-                return Ok((ended?, exit));
+                ended = Some(result);
             }
-            tokio::select! {
-                biased;
-                result = &mut command => exit = Some(result),
-                result = &mut cancel => result?,
-                result = &mut steps => {
-                    if still_runs && !self.is_interrupted.get() {
-                        screen.say(match result {
-                            Ok(_) => "The hold is over, and the command runs on. Ctrl-C leaves it to itself.",
-                            Err(_) => "The session can no longer be followed, and the command runs on.",
-                        });
-                    }
-                    ended = Some(result);
-                }
-                () = interrupts.next() => if self.is_interrupted.replace(true) {
-                    let cancel = sessions.command(&format!("cancel {}", session.name_any()));
-                    bail!("monitoring comes back by itself, at the deadline if not sooner: `{cancel}` makes sure of it");
-                },
-            }
+            () = interrupts.next() => if is_interrupted.replace(true) {
+                let cancel = sessions.command(&format!("cancel {}", session.name_any()));
+                bail!("monitoring comes back by itself, at the deadline if not sooner: `{cancel}` makes sure of it");
+            },
         }
     }
 }

@@ -31,7 +31,7 @@ pub async fn create_and_follow(
 ) -> Result<Answer> {
     let (manifest, name) = (&plan.manifest, plan.name());
     let cancel = sessions.command(&format!("cancel {name}"));
-    let (session, was_interrupted) = create(sessions, manifest, interrupts).await?;
+    let session = create(sessions, manifest, interrupts).await?;
     let screen = Screen::new();
     screen.say(&format!(
         "Created session {name} in namespace {}. Ctrl-C cancels it.",
@@ -51,7 +51,7 @@ pub async fn create_and_follow(
         conclude(sessions, &ended, plan, &screen, printer).await
     };
     let on_interrupt = async {
-        if !was_interrupted {
+        if !interrupts.came {
             interrupts.next().await;
         }
         if has_ended.get() {

@@ -40,19 +40,19 @@ impl Interrupts {
     }
 }
 
-/// Also says whether Ctrl-C came meanwhile.
+/// After a Ctrl-C it still returns the session, for the caller to cancel.
 pub async fn create(
     sessions: &Sessions,
     manifest: &Value,
     interrupts: &mut Interrupts,
-) -> Result<(Session, bool)> {
+) -> Result<Session> {
     let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
     let cancel = sessions.command(&format!("cancel {name}"));
     let mut create = pin!(sessions.create(manifest, false));
     tokio::select! {
-        created = &mut create => Ok((created?, false)),
+        created = &mut create => created,
         () = interrupts.next() => match tokio::time::timeout(CREATE_GRACE, create).await {
-            Ok(created) => Ok((created?, true)),
+            Ok(created) => created,
             Err(_) => bail!("the cluster has not answered: if {name} was created, `{cancel}` stops it"),
         },
     }
