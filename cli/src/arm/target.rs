@@ -1,14 +1,13 @@
 //! The workload that is armed in place.
 
-use anyhow::{Result, anyhow};
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
 use kube::core::Selector;
 use kube::{Api, Client};
 use serde_json::{Value, from_value, json};
 
-use crate::{cluster, values};
+use crate::{values, workload};
 
 #[derive(Clone)]
 pub struct Target {
@@ -25,12 +24,10 @@ impl std::fmt::Display for Target {
 impl Target {
     pub fn parse(text: &str) -> Result<Self, String> {
         let (kind, name) = text.split_once('/').unwrap_or_default();
-        let resource = match kind.to_lowercase().trim_end_matches(".apps") {
-            "deploy" | "deployment" | "deployments" => ApiResource::erase::<Deployment>(&()),
-            "sts" | "statefulset" | "statefulsets" => ApiResource::erase::<StatefulSet>(&()),
-            "ds" | "daemonset" | "daemonsets" => ApiResource::erase::<DaemonSet>(&()),
-            _ => return Err("give deploy/NAME, sts/NAME or ds/NAME. For any other kind, give its manifest with -f and apply what that prints".into()),
-        };
+        let resource = workload::resource_called(kind.to_lowercase().trim_end_matches(".apps"));
+        let resource = resource.filter(|it| it.group == "apps").ok_or(
+            "give deploy/NAME, sts/NAME or ds/NAME. For any other kind, give its manifest with -f and apply what that prints",
+        )?;
         let name = values::object_name(name)?;
         Ok(Self { resource, name })
     }
@@ -44,12 +41,7 @@ impl Target {
     }
 
     pub fn explain(&self, client: &Client, error: kube::Error) -> anyhow::Error {
-        if cluster::is_gone(&error) {
-            let namespace = client.default_namespace();
-            anyhow!("{self} was not found in namespace {namespace}: check its name, and -n")
-        } else {
-            cluster::explain(error)
-        }
+        workload::explain(&self.to_string(), client, error)
     }
 
     /// Returns the stored object, or None if somebody has changed the template since `seen`.

@@ -2,17 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use gpuprof_session::arming::{is_armed, items};
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
-use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DynamicObject, ListParams};
+use kube::api::{ApiResource, ListParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use crate::arm::asks_for_gpu;
-use crate::{cluster, values};
+use crate::{cluster, values, workload};
 
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -35,10 +33,7 @@ impl Target {
         let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
         let kind = match &*kind {
             "po" | "pod" | "pods" => Kind::Pod,
-            "deploy" | "deployment" | "deployments" => Kind::Selects(ApiResource::erase::<Deployment>(&())),
-            "sts" | "statefulset" | "statefulsets" => Kind::Selects(ApiResource::erase::<StatefulSet>(&())),
-            "ds" | "daemonset" | "daemonsets" => Kind::Selects(ApiResource::erase::<DaemonSet>(&())),
-            "job" | "jobs" => Kind::Selects(ApiResource::erase::<Job>(&())),
+            word if let Some(resource) = workload::resource_called(word) => Kind::Selects(resource),
             // A TrainJob makes a JobSet of its own name.
             "jobset" | "jobsets" | "trainjob" | "trainjobs" => Kind::Labels("jobset.sigs.k8s.io/jobset-name", "jobset.sigs.k8s.io/replicatedjob-name"),
             "lws" | "leaderworkerset" | "leaderworkersets" => Kind::Labels("leaderworkerset.sigs.k8s.io/name", "leaderworkerset.sigs.k8s.io/worker-index"),
@@ -50,9 +45,12 @@ impl Target {
     }
 
     pub async fn attach(&self, client: Client) -> Result<Value> {
-        let (name, namespace) = (&self.name, client.default_namespace().to_owned());
-        let resource = match &self.kind {
+        let name = &self.name;
+        let selector = match &self.kind {
             Kind::Pod => return Ok(json!({"pod": name})),
+            Kind::Selects(resource) => {
+                workload::get(client, resource, name).await?["spec"]["selector"].clone()
+            }
             Kind::Labels(key, part) => {
                 let params = ListParams::default().labels(&format!("{key}={name}"));
                 let pods = Api::<Pod>::default_namespaced(client).list(&params).await;
@@ -61,22 +59,10 @@ impl Target {
                 if let Some(term) = without_idle_parts(&pods, part) {
                     selector["matchExpressions"] = json!([term]);
                 }
-                return Ok(json!({"selector": selector}));
+                selector
             }
-            Kind::Selects(resource) => resource,
         };
-        let api = Api::<DynamicObject>::default_namespaced_with(client, resource);
-        let workload = api
-            .get(name)
-            .await
-            .map_err(|error| match cluster::is_gone(&error) {
-                true => anyhow!(
-                    "{} {name} was not found in namespace {namespace}: check its name, and -n",
-                    resource.kind
-                ),
-                false => cluster::explain(error),
-            })?;
-        Ok(json!({"selector": workload.data["spec"]["selector"]}))
+        Ok(json!({"selector": selector}))
     }
 }
 
