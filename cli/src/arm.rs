@@ -1,6 +1,6 @@
 //! `gpuprof arm` and `gpuprof disarm`.
 
-mod change;
+pub mod change;
 mod check;
 mod files;
 mod flags;
@@ -13,7 +13,6 @@ mod target;
 use anyhow::Result;
 
 use crate::answer::Answer;
-pub use change::asks_for_gpu;
 use flags::{How, Subject};
 
 #[derive(clap::Args)]

@@ -26,18 +26,19 @@ pub struct Images {
     pub architecture: Option<String>,
 }
 
-pub struct Change<'a> {
-    how: &'a How,
+pub struct Change {
     /// The template with nothing of ours.
     pub plain: Value,
     pub container: String,
+    /// Whether the flags gave a command to a container that keeps its own.
+    pub ignores_command: bool,
     words: Vec<String>,
     pub choices: Choices,
 }
 
-impl<'a> Change<'a> {
+impl Change {
     /// Fails if the template cannot be armed. `ray_starts_it` where KubeRay would write its first container's command.
-    pub fn of(template: &Value, how: &'a How, ray_starts_it: bool) -> Result<Self> {
+    pub fn of(template: &Value, how: &How, ray_starts_it: bool) -> Result<Self> {
         let mut plain = template.clone();
         let earlier = arming::disarm(&mut plain).unwrap_or_default();
         let containers = || items(&plain["spec"]["containers"]);
@@ -65,19 +66,14 @@ impl<'a> Change<'a> {
         };
         let container = container.to_owned();
         let change = Self {
-            how,
             plain,
             container,
+            ignores_command: !how.command.is_empty() && words.is_empty(),
             words,
             choices: how.over(earlier.choices),
         };
         change.armed(&Images::default(), None)?;
         Ok(change)
-    }
-
-    /// Whether the flags gave a command to a container that keeps its own.
-    pub fn ignores_command(&self) -> bool {
-        !self.how.command.is_empty() && self.words.is_empty()
     }
 
     /// `admitted` is the plain template's pod, as the API server would store it.

@@ -55,11 +55,12 @@ pub async fn try_images(
     client: &Client,
     workload: &Value,
     template: &Value,
+    node: Option<&Value>,
     images: &Images,
     seconds: u32,
 ) -> Result<Result<(), String>> {
     let (pods, seconds) = (target::pods(client), seconds.min(MOST_SECONDS));
-    let pod = serde_json::from_value(trial(workload, &template["spec"], images, seconds))?;
+    let pod = serde_json::from_value(trial(workload, &template["spec"], node, images, seconds))?;
     let made = pods.create(&PostParams::default(), &pod).await;
     let name = made
         .map_err(cluster::explain)?
@@ -82,7 +83,13 @@ pub async fn try_images(
 }
 
 /// It has no GPU, no credentials and none of the workload's labels.
-fn trial(workload: &Value, spec: &Value, images: &Images, seconds: u32) -> Value {
+fn trial(
+    workload: &Value,
+    spec: &Value,
+    node: Option<&Value>,
+    images: &Images,
+    seconds: u32,
+) -> Value {
     let small = json!({"cpu": "100m", "memory": "128Mi"});
     let container = json!({"resources": {"requests": small, "limits": small}});
     let [install, mut tool] = armed::init_containers(
@@ -100,10 +107,10 @@ fn trial(workload: &Value, spec: &Value, images: &Images, seconds: u32) -> Value
         "initContainers": [install],
         "containers": [tool],
         "volumes": [armed::volume()],
+        "nodeName": node.unwrap_or(&spec["nodeName"]),
         "affinity": {"nodeAffinity": spec["affinity"]["nodeAffinity"]},
     });
     for field in [
-        "nodeName",
         "nodeSelector",
         "tolerations",
         "securityContext",
@@ -123,8 +130,7 @@ fn verdict(pod: &Value) -> Result<Option<Result<(), String>>> {
         return Ok(Some(Err(why)));
     }
     let status = &pod["status"];
-    let all = items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
-    for container in all.filter(|it| armed::INIT_CONTAINERS.contains(&name(it))) {
+    for container in rollout::our_statuses(pod) {
         let (ended, name) = (&container["state"]["terminated"], name(container));
         match ended["exitCode"].as_i64() {
             Some(0) if name == armed::INIT_CONTAINERS[1] => return Ok(Some(Ok(()))),

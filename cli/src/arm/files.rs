@@ -87,7 +87,7 @@ fn is_wanted(template: &Value, how: &How) -> bool {
 }
 
 /// Minds what the object's controller does to a template.
-fn change<'a>(object: &Value, template: &Value, how: &'a How) -> Result<Change<'a>> {
+fn change(object: &Value, template: &Value, how: &How) -> Result<Change> {
     let kind = object["kind"].as_str().unwrap_or_default();
     ensure!(
         group(object) != "serving.kserve.io" || !kind.ends_with("ServingRuntime"),

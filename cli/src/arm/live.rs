@@ -41,7 +41,6 @@ struct Work<'a> {
 
 enum Ending {
     Over(Answer),
-    /// A new pod cannot get past our init containers, for this reason.
     Stuck(String),
 }
 
@@ -119,7 +118,7 @@ impl<'a> Work<'a> {
             check_unowned(&seen, "arm")?;
             let change = Change::of(template, how, false)?;
             ensure!(
-                !change.ignores_command(),
+                !change.ignores_command,
                 "container {} has a command of its own: leave out what follows --",
                 change.container
             );
@@ -155,11 +154,8 @@ impl<'a> Work<'a> {
                 "starting them in a pod of their own",
             );
             // Another node may have another architecture, or reach other registries.
-            let mut placed = armed.clone();
-            if let Some(node) = pods.iter().find_map(|it| it["spec"].get("nodeName")) {
-                placed["spec"]["nodeName"] = node.clone();
-            }
-            match try_images(&client, &seen, &placed, &images, self.subject.timeout).await {
+            let node = pods.iter().find_map(|it| it["spec"].get("nodeName"));
+            match try_images(&client, &seen, &armed, node, &images, self.subject.timeout).await {
                 Ok(Ok(())) => self.screen.step(Mark::Done, "Images", "both start"),
                 Ok(Err(why)) => {
                     bail!("its images do not start, so nothing was changed: {why}\n{OTHER_IMAGES}")
@@ -233,8 +229,7 @@ impl<'a> Work<'a> {
         let selection = target::selection(&self.get().await?)?;
         loop {
             let progress = match self.look(&selection, is_armed, earlier_pods).await {
-                Ok(Ok(progress)) => progress,
-                Ok(Err(why)) => return Ok(Ending::Stuck(why)),
+                Ok(progress) => progress,
                 Err(error) if matches!(&error, kube::Error::Api(it) if it.code < 429) => {
                     return Err(self.target.explain(&self.client, error));
                 }
@@ -261,22 +256,22 @@ impl<'a> Work<'a> {
                     Answer::Fine,
                 ),
                 Progress::Failed(why) => (Mark::Failed, why, Answer::Bad),
+                Progress::Stuck(why) => return Ok(Ending::Stuck(why)),
             };
             self.screen.step(mark, "Rollout", &text);
             return Ok(Ending::Over(answer));
         }
     }
 
-    /// The rollout's progress, or why a new pod is stuck.
     async fn look(
         &self,
         selection: &ListParams,
         is_armed: bool,
         earlier_pods: Option<&[Value]>,
-    ) -> kube::Result<Result<Progress, String>> {
+    ) -> kube::Result<Progress> {
         let workload = self.target.get(&self.client).await?;
         if arming::is_armed(&workload["spec"]["template"]) != is_armed {
-            return Ok(Ok(Progress::Failed("something else has changed the template back, as a GitOps tool would: change its manifest with -f".into())));
+            return Ok(Progress::Failed("something else has changed the template back, as a GitOps tool would: change its manifest with -f".into()));
         }
         let uid = |object: &Value| object["metadata"]["uid"].as_str().map(str::to_owned);
         for pod in self.pods(selection).await? {
@@ -285,7 +280,7 @@ impl<'a> Work<'a> {
             };
             let is_new = |earlier: &[Value]| earlier.iter().all(|it| uid(it) != uid(&pod));
             if earlier_pods.is_some_and(is_new) {
-                return Ok(Err(why));
+                return Ok(Progress::Stuck(why));
             }
             // A StatefulSet waits for ever for a pod that never was ready, even once its template is mended.
             let mut owners = items(&pod["metadata"]["ownerReferences"]);
@@ -304,7 +299,7 @@ impl<'a> Work<'a> {
                 }
             }
         }
-        Ok(Ok(rollout::progress(&workload)))
+        Ok(rollout::progress(&workload))
     }
 
     async fn get(&self) -> Result<Value> {

@@ -11,6 +11,8 @@ pub enum Progress {
     /// The workload replaces no more pods by itself, for this reason.
     Held(String),
     Failed(String),
+    /// A new pod cannot get past our init containers, for this reason.
+    Stuck(String),
 }
 
 pub fn is_observed(workload: &Value) -> bool {
@@ -79,21 +81,25 @@ pub fn backs_off(pod: &Value) -> Option<String> {
         "CreateContainerError",
         "CrashLoopBackOff",
     ];
-    let lists = ["initContainerStatuses", "containerStatuses"].into_iter();
-    let all = lists.flat_map(|list| items(&pod["status"][list]));
+    our_statuses(pod).find_map(|status| {
+        let waiting = &status["state"]["waiting"];
+        let reason = waiting["reason"]
+            .as_str()
+            .filter(|it| LASTING.contains(it))?;
+        let message = status["lastState"]["terminated"]["message"].as_str();
+        let message = message.or(waiting["message"].as_str()).unwrap_or_default();
+        let (container, pod) = (name(status), name(&pod["metadata"]));
+        Some(format!(
+            "container {container} of pod {pod} is in {reason}: {message}"
+        ))
+    })
+}
+
+/// Those of the containers that arming adds.
+pub fn our_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
+    let status = &pod["status"];
+    let all = items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
     all.filter(|it| INIT_CONTAINERS.contains(&name(it)))
-        .find_map(|status| {
-            let waiting = &status["state"]["waiting"];
-            let reason = waiting["reason"]
-                .as_str()
-                .filter(|it| LASTING.contains(it))?;
-            let message = status["lastState"]["terminated"]["message"].as_str();
-            let message = message.or(waiting["message"].as_str()).unwrap_or_default();
-            let (container, pod) = (name(status), name(&pod["metadata"]));
-            Some(format!(
-                "container {container} of pod {pod} is in {reason}: {message}"
-            ))
-        })
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use kube::api::{ApiResource, ListParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use crate::arm::asks_for_gpu;
+use crate::arm::change::asks_for_gpu;
 use crate::{cluster, values, workload};
 
 #[derive(Clone, Debug)]
