@@ -91,17 +91,10 @@ pub fn run(args: &Args) -> Result<Answer> {
         rustix::process::geteuid().is_root(),
         "exec must see other users' processes and pause them: run it with sudo"
     );
-    let mut command = match args
-        .command
-        .split_first()
-        .map(UserCommand::find)
-        .transpose()
-    {
+    let found = args.command.split_first().map(UserCommand::find);
+    let mut command = match found.transpose() {
         Ok(command) => command,
-        Err(missing) => {
-            say(&missing.why);
-            return Ok(Answer::Exit(missing.code));
-        }
+        Err(code) => return Ok(Answer::Exit(code)),
     };
     let observer = HostObserver::new(collectors, &args.gpu)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -137,11 +130,7 @@ pub fn run(args: &Args) -> Result<Answer> {
     let turn = take_turn(Path::new(STATE_DIR))?;
     let all_back = hold.recover()?;
     let Some(command) = command else {
-        return Ok(if all_back && hold.is_all_readable() {
-            Answer::Fine
-        } else {
-            Answer::Bad
-        });
+        return Ok(Answer::bad_if(!all_back || !hold.is_all_readable()));
     };
     if !all_back {
         return Ok(Answer::Bad);
@@ -198,14 +187,9 @@ fn dry_run(hold: &mut Hold) -> Result<Answer> {
         }
         Obstacles::Blocked(cause) => plan(&output::finding(&cause)).map(|_| Answer::Bad),
         Obstacles::Pausable { options, .. } => {
-            let lines = options
-                .iter()
-                .map(|pauses| hold.backend.observer.describe(pauses));
-            plan(
-                &lines
-                    .map(|line| format!("Would pause {line}\n"))
-                    .collect::<String>(),
-            )
+            let observer = &hold.backend.observer;
+            let line = |pauses: &Vec<_>| format!("Would pause {}\n", observer.describe(pauses));
+            plan(&options.iter().map(line).collect::<String>())
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 
 use gpuprof_diagnosis::Finding;
 use gpuprof_injection::devices::Devices;
@@ -17,6 +17,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::flags::NcuFlags;
 use super::late::Late;
+use super::running::Running;
 use super::say::say;
 use super::script;
 use super::watchdog::OURSELVES;
@@ -34,17 +35,12 @@ pub struct UserCommand {
     gpus: Vec<(&'static str, String)>,
 }
 
-pub struct Missing {
-    pub why: String,
-    pub code: u8,
-}
-
 impl UserCommand {
-    /// Looks it up now, so that a mistyped name pauses nothing.
-    pub fn find((name, arguments): (&OsString, &[OsString])) -> Result<Self, Missing> {
-        let missing = |code, why| Missing {
-            why: format!("{}: {why}", name.display()),
-            code,
+    /// Looks it up now, so that a mistyped name pauses nothing. Says why it fails, and returns the exit code.
+    pub fn find((name, arguments): (&OsString, &[OsString])) -> Result<Self, u8> {
+        let missing = |code, why| {
+            say(&format!("{}: {why}", name.display()));
+            code
         };
         let path = locate(name).ok_or_else(|| {
             missing(
@@ -126,13 +122,13 @@ impl UserCommand {
         }
     }
 
-    pub fn spawn(&self, run: &str) -> Result<Launch, u8> {
+    pub fn spawn(&self, run: &str) -> Result<Running, u8> {
         self.launch(self.command(&[]), run)
     }
 
     /// Starts it so that it is told to end if we die. Outside a hold there is no watchdog to end it.
     #[allow(unsafe_code)]
-    pub fn spawn_tied(&self, run: &str, late: Option<&Late>) -> Result<Launch, u8> {
+    pub fn spawn_tied(&self, run: &str, late: Option<&Late>) -> Result<Running, u8> {
         let mut command = self.command(&late.map(Late::ncu_flags).unwrap_or_default());
         command.envs(late.and_then(Late::variable));
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
@@ -142,14 +138,15 @@ impl UserCommand {
         self.launch(command, run)
     }
 
-    fn launch(&self, mut command: Command, run: &str) -> Result<Launch, u8> {
+    fn launch(&self, mut command: Command, run: &str) -> Result<Running, u8> {
         command.env(RUN_VARIABLE, run);
         let launch = if self.ncu_flags.is_some() {
             Launch::ncu
         } else {
             Launch::once
         };
-        launch(command).map_err(|error| self.failed(&error))
+        let launched = launch(command).map_err(|error| self.failed(&error))?;
+        Ok(Running::new(launched))
     }
 
     /// Replaces this process with the command. Returns only if that fails, with the exit code.
@@ -192,10 +189,4 @@ fn locate(name: &OsStr) -> Option<PathBuf> {
 
 fn is_runnable(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
-}
-
-/// The code that a shell would report.
-pub fn exit_code(status: ExitStatus) -> u8 {
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
 }

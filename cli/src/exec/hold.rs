@@ -12,7 +12,7 @@ use gpuprof_session::claim::Answer;
 use tokio::runtime::Runtime;
 
 use super::backend::HostBackend;
-use super::running::Caught;
+use super::running::request_to_stop;
 use super::say::{report, say};
 
 pub const FAILED: u8 = 1;
@@ -73,22 +73,18 @@ impl Hold {
         self.driver.machine.park(run, gpus);
     }
 
+    pub fn claim(&mut self, run: &str, limit: Duration) {
+        let (run, gpus) = (run.to_owned(), self.backend.observer.chosen.clone());
+        self.driver.machine.claim(Claim { run, gpus, limit });
+    }
+
     /// Returns how long the command may run, or else the exit code.
     pub fn pause(&mut self, run: &str) -> Result<Duration, u8> {
-        self.driver.machine.claim(Claim {
-            run: run.to_owned(),
-            gpus: self.backend.observer.chosen.clone(),
-            limit: self.limits.max_hold,
-        });
+        self.claim(run, self.limits.max_hold);
         let mut has_waited = false;
         loop {
-            if let Some(caught) = self
-                .backend
-                .signals
-                .try_iter()
-                .find(Caught::is_request_to_stop)
-            {
-                return Err(128 + caught.signal as u8);
+            if let Some(signal) = request_to_stop(&self.backend.signals) {
+                return Err(128 + signal as u8);
             }
             match self.driver.machine.answers().get(run) {
                 Some(Answer::Admitted { limit, .. }) => return Ok(*limit),
@@ -113,12 +109,7 @@ impl Hold {
             let Some(hold) = self.driver.machine.record().map(|record| record.id.clone()) else {
                 continue;
             };
-            if self
-                .backend
-                .signals
-                .try_iter()
-                .any(|it| it.is_request_to_stop())
-            {
+            if request_to_stop(&self.backend.signals).is_some() {
                 impatient = true;
                 self.driver.close(Code::CANCELLED.into(), since_boot());
             }

@@ -15,6 +15,7 @@ use gpuprof_pause::obstacles::{self, Obstacles};
 use gpuprof_pause::record::{Change, Pause};
 use gpuprof_probe::{Depth, Host, Prober};
 use gpuprof_session::claim::blocker;
+use itertools::Itertools;
 
 use crate::collectors::HostCollectors;
 
@@ -62,13 +63,10 @@ impl HostObserver {
             Change::Command(command) => format!("running {}", command.pause.join(" ")),
             other => format!("the {} method", other.method()),
         };
-        let ways: Vec<String> = pauses.iter().map(way).collect();
+        let ways = pauses.iter().map(way).join(", or else by ");
         let (name, pid) = (&first.collector, first.process.0);
         let cost = self.collectors.get(name).map_or("", |it| &it.description);
-        let text = format!(
-            "{name} (pid {pid}) by {}. {cost}",
-            ways.join(", or else by ")
-        );
+        let text = format!("{name} (pid {pid}) by {ways}. {cost}");
         text.trim_end().to_owned()
     }
 }

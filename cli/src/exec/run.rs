@@ -14,7 +14,6 @@ use super::command::UserCommand;
 use super::flags::NcuFlags;
 use super::hold::{FAILED, Hold};
 use super::late::Late;
-use super::running::Running;
 use super::say::{report, say};
 use super::supervise::{End, Supervisor};
 
@@ -36,7 +35,7 @@ pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> R
         say("loading: monitoring runs until ncu comes to a launch to profile");
     }
     let running = match command.spawn_tied(&run, Some(&late)) {
-        Ok(launch) => Running::new(launch),
+        Ok(running) => running,
         Err(code) => return Ok(Some(code)),
     };
     hold.park(&run);
@@ -50,9 +49,9 @@ pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> R
     }
     .wait();
     // The lock stays as it is until the command's processes are gone.
-    let (code, end) = finish(hold, &run, end)?;
+    let end = finish(hold, &run, end)?;
     if end.had_counters || !end.by_itself {
-        return Ok(Some(code));
+        return Ok(Some(end.code));
     }
     if late.met_busy_counters() {
         let why = "ncu met busy counters before it came to its lock";
@@ -65,10 +64,10 @@ pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> R
         say(&format!(
             "{why}, and its input cannot be read twice. Run it again with --pause-first"
         ));
-    } else if code == 0 && profiles {
+    } else if end.code == 0 && profiles {
         say("0 launches matched, so nothing was paused");
     }
-    Ok(Some(code))
+    Ok(Some(end.code))
 }
 
 /// Returns the exit code, or none if nothing needs a pause. Then the command has not run.
@@ -86,8 +85,8 @@ pub fn pausing_first(hold: &mut Hold, command: &UserCommand) -> Result<Option<u8
             adopt_orphans()?;
             hold.note_clocks()?;
             match command.spawn(&run) {
-                Ok(launch) => Supervisor {
-                    running: Running::new(launch),
+                Ok(running) => Supervisor {
+                    running,
                     late: None,
                     run: &run,
                     capture,
@@ -99,7 +98,7 @@ pub fn pausing_first(hold: &mut Hold, command: &UserCommand) -> Result<Option<u8
         })(),
         Err(code) => Ok(not_run(code)),
     };
-    Ok(Some(finish(hold, &run, end)?.0))
+    Ok(Some(finish(hold, &run, end)?.code))
 }
 
 /// It is still watched, since ncu can crash or lose its program, and a profiler can wait for a daemon.
@@ -107,7 +106,7 @@ pub fn unpaused(hold: &mut Hold, command: &UserCommand) -> Result<u8> {
     let run = own_run()?;
     hold.backend.catch_signals()?;
     let mut running = match command.spawn_tied(&run, None) {
-        Ok(launch) => Running::new(launch),
+        Ok(running) => running,
         Err(code) => return Ok(code),
     };
     let mut watch = stranded::Watch::default();
@@ -127,9 +126,9 @@ fn adopt_orphans() -> Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
 }
 
-/// Ends the run's processes and restores, also after an error of ours. The exit code comes first.
-fn finish(hold: &mut Hold, run: &str, end: Result<End>) -> Result<(u8, End)> {
-    let end = end.unwrap_or_else(|error| {
+/// Ends the run's processes and restores, also after an error of ours.
+fn finish(hold: &mut Hold, run: &str, end: Result<End>) -> Result<End> {
+    let mut end = end.unwrap_or_else(|error| {
         say(&format!("{error:#}"));
         End {
             code: FAILED,
@@ -139,12 +138,8 @@ fn finish(hold: &mut Hold, run: &str, end: Result<End>) -> Result<(u8, End)> {
     });
     hold.driver.machine.leave(run, end.by_itself);
     let all_back = hold.release()?;
-    Ok((
-        if end.code == 0 && !all_back {
-            FAILED
-        } else {
-            end.code
-        },
-        end,
-    ))
+    if end.code == 0 && !all_back {
+        end.code = FAILED;
+    }
+    Ok(end)
 }

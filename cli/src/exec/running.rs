@@ -1,5 +1,7 @@
 //! The command while it runs, and the signals that are passed on to it.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
@@ -11,7 +13,6 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::command::exit_code;
 use super::say::say;
 
 pub struct Running {
@@ -21,7 +22,7 @@ pub struct Running {
 }
 
 pub struct Caught {
-    pub signal: i32,
+    signal: i32,
     /// The terminal sends its keys' signals to the command too.
     from_keyboard: bool,
 }
@@ -68,10 +69,16 @@ impl Running {
     }
 }
 
-impl Caught {
-    pub fn is_request_to_stop(&self) -> bool {
-        [SIGHUP, SIGINT, SIGQUIT, SIGTERM].contains(&self.signal)
-    }
+/// The code that a shell would report.
+fn exit_code(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
+}
+
+/// Takes the signals that have come, up to the first that asks us to stop.
+pub fn request_to_stop(signals: &Receiver<Caught>) -> Option<i32> {
+    let mut caught = signals.try_iter().map(|it| it.signal);
+    caught.find(|signal| [SIGHUP, SIGINT, SIGQUIT, SIGTERM].contains(signal))
 }
 
 pub fn catch_signals() -> Result<Receiver<Caught>> {

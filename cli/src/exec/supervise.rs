@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_injection::stranded;
-use gpuprof_pause::hold::Claim;
 use gpuprof_probe::since_boot;
 use signal_hook::consts::SIGTERM;
 
@@ -86,11 +85,7 @@ impl Supervisor<'_> {
         match effect {
             Effect::Claim(limit) => {
                 say("waiting for the counters: ncu has come to a launch to profile");
-                self.hold.driver.machine.claim(Claim {
-                    run: self.run.to_owned(),
-                    gpus: self.hold.backend.observer.chosen.clone(),
-                    limit,
-                });
+                self.hold.claim(self.run, limit);
             }
             Effect::Open => {
                 self.hold.note_clocks()?;
