@@ -4,9 +4,11 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use gpuprof_crds::collector::{Collector, Collectors, Labels, recognise};
-use gpuprof_diagnosis::{Code, CollectorMatch, Finding, GpuProcess};
+use gpuprof_diagnosis::{
+    Code, CollectorMatch, Context, Finding, GpuProcess, Observation, Readiness, Subject, assess,
+};
 use gpuprof_pause::collector::{self};
 use gpuprof_pause::record::Pause;
 use itertools::Itertools;
@@ -67,7 +69,17 @@ impl HostCollectors {
         Some(changes.map(pause).collect()).filter(|pauses: &Vec<Pause>| !pauses.is_empty())
     }
 
-    pub fn matched(&self, process: &GpuProcess) -> Option<(u32, CollectorMatch)> {
+    pub fn assess(&self, seen: &Observation, subject: Subject) -> Readiness {
+        let matched = seen.processes.iter().filter_map(|it| self.matched(it));
+        let context = Context {
+            collectors: matched.collect(),
+            subject,
+            ..Context::default()
+        };
+        assess(seen, &context)
+    }
+
+    fn matched(&self, process: &GpuProcess) -> Option<(u32, CollectorMatch)> {
         let (name, collector) = self.of(process)?;
         let obstacle = self.pauses(process).is_none().then(|| {
             if !collector.enabled && !collector.methods.is_empty() {

@@ -9,9 +9,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gpuprof_diagnosis::{
-    Code, Context, Finding, GpuReadiness, Observation, Readiness, State, Subject, assess, injection,
+    Code, Finding, GpuReadiness, Observation, Readiness, State, Subject, injection,
 };
 use gpuprof_probe::{Depth, Host, Prober, bug_report};
 
@@ -181,13 +181,7 @@ fn in_state(readiness: &mut Readiness, state: State) -> impl Iterator<Item = &mu
 }
 
 fn judge(observation: &Observation, subject: Subject, collectors: &HostCollectors) -> Readiness {
-    let matched = |process| collectors.matched(process);
-    let context = Context {
-        collectors: observation.processes.iter().filter_map(matched).collect(),
-        subject,
-        ..Context::default()
-    };
-    let mut readiness = assess(observation, &context);
+    let mut readiness = collectors.assess(observation, subject);
     for gpu in in_state(&mut readiness, State::Pausable) {
         let mut names = gpu.holders.iter().flat_map(|holder| &holder.collector);
         let collector = names.find_map(|name| collectors.get(name));

@@ -3,11 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context, Result};
 use gpuprof_crds::collector::Confirm;
-use gpuprof_diagnosis::{
-    Code, Context, GpuProcess, GpuReadiness, Observation, Readiness, Subject, assess,
-};
+use gpuprof_diagnosis::{Code, GpuProcess, GpuReadiness, Observation, Readiness, Subject};
 use gpuprof_injection::family::is_our_descendant;
 use gpuprof_pause::host::counters::Observer;
 use gpuprof_pause::host::scrape;
@@ -134,12 +132,7 @@ impl Observer for HostObserver {
     }
 
     fn readiness(&self, seen: &Observation) -> Readiness {
-        let matched = |process| self.collectors.matched(process);
-        let context = Context {
-            collectors: seen.processes.iter().filter_map(matched).collect(),
-            subject: Subject::Caller(gpuprof_probe::caller()),
-            ..Context::default()
-        };
-        assess(seen, &context)
+        let subject = Subject::Caller(gpuprof_probe::caller());
+        self.collectors.assess(seen, subject)
     }
 }
