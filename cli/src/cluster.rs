@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use http_body_util::BodyExt;
 use kube::client::{AuthError, Body};
 use kube::config::KubeConfigOptions;
 use kube::core::Status;
@@ -191,7 +190,7 @@ pub async fn send(
     if head.status.is_success() {
         return Ok((head, body));
     }
-    let text = body.collect().await?.to_bytes();
+    let text = body.collect_bytes().await?;
     let status = serde_json::from_slice::<Status>(&text)
         .unwrap_or_else(|_| Status::failure(&String::from_utf8_lossy(&text), ""));
     Err(kube::Error::Api(

@@ -88,14 +88,12 @@ fn explain(error: kube::Error) -> anyhow::Error {
 /// Oldest first.
 fn chosen(records: Vec<ProfilingHold>, since: Option<u32>, now: Timestamp) -> Vec<Hold> {
     let is_recent = |record: &ProfilingHold| {
-        let (spec, age) = (&record.spec, |at: Timestamp| {
-            now.as_second() - at.as_second()
-        });
+        let spec = &record.spec;
         let end = match &spec.ended_at {
             None if spec.overdue => now,
             end => end.as_ref().unwrap_or(&spec.deadline).0,
         };
-        since.is_none_or(|since| age(end) <= since.into())
+        since.is_none_or(|since| now.as_second() - end.as_second() <= since.into())
     };
     let holds = records.into_iter().filter(is_recent).map(|record| Hold {
         id: record.name_any(),

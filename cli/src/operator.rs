@@ -8,7 +8,6 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
-use http_body_util::BodyExt;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -168,7 +167,7 @@ impl LeaseReader {
         let path = Lease::url_path(&(), self.namespace.as_deref());
         let request = http::Request::get(format!("{path}?fieldSelector=metadata.name%3D{NAME}"));
         let (head, body) = cluster::send(client, request).await?;
-        let body = body.collect().await?.to_bytes();
+        let body = body.collect_bytes().await?;
         let date = head.headers.get(http::header::DATE).and_then(|date| {
             let parser = jiff::fmt::rfc2822::DateTimeParser::new();
             parser.parse_timestamp(date.as_bytes()).ok()

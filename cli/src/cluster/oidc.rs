@@ -74,7 +74,7 @@ impl Login {
         };
         // kubectl or another gpuprof may have used our refresh token up meanwhile.
         if let Some(Ok(store)) = &store {
-            self.settings = store.settings();
+            self.settings = store.settings.clone();
             if is_current(&self.settings) {
                 return Ok(());
             }

@@ -100,14 +100,8 @@ async fn of_members(
             String::new()
         };
         for line in file.contents().await?.split_inclusive(|it| *it == b'\n') {
-            print(
-                &[
-                    tag.as_bytes(),
-                    line.strip_suffix(b"\n").unwrap_or(line),
-                    b"\n",
-                ]
-                .concat(),
-            )?;
+            let line = line.strip_suffix(b"\n").unwrap_or(line);
+            print(&[tag.as_bytes(), line, b"\n"].concat())?;
         }
         any = true;
     }

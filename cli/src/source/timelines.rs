@@ -31,13 +31,7 @@ pub fn load(
     each(path, nsys, lacks_kernels, |recording| {
         let pod = recording.member.clone().unwrap_or_default();
         let summary = Summary::of_trace(&recording.trace);
-        members.push((
-            MemberSummary {
-                pod,
-                ..MemberSummary::default()
-            },
-            summary,
-        ));
+        members.push((pod, summary));
         if let Some(kept) = &mut kept {
             kept.push(recording);
         }
@@ -53,7 +47,11 @@ pub fn load(
         path.join("*").display()
     );
     let mut fold = Fold::default();
-    for (member, summary) in members {
+    for (pod, summary) in members {
+        let member = MemberSummary {
+            pod,
+            ..MemberSummary::default()
+        };
         fold.add(member, Some(summary));
     }
     // Files are no pods, and the timeline names them.

@@ -18,7 +18,8 @@ pub struct Store {
     file: File,
     path: PathBuf,
     user: String,
-    settings: Settings,
+    /// As the file had them once it was locked.
+    pub settings: Settings,
 }
 
 impl Store {
@@ -40,10 +41,6 @@ impl Store {
             user: user.to_owned(),
             settings: serde_json::from_value(settings)?,
         })
-    }
-
-    pub fn settings(&self) -> Settings {
-        self.settings.clone()
     }
 
     /// In place, as kubectl does, so that the file keeps its owner, its mode and any link to it.
