@@ -101,22 +101,14 @@ fn write_with(images: &[Image], path: &Path, gzip: Option<Compression>) -> Resul
             "config": image.config,
             "rootfs": {"type": "layers", "diff_ids": digests},
         });
-        let config = blob(
-            &mut archive,
-            "config.v1+json",
-            config.to_string().as_bytes(),
-        )?;
+        let config = json_blob(&mut archive, "config.v1+json", &config)?;
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": format!("{MEDIA}.manifest.v1+json"),
             "config": config,
             "layers": layers,
         });
-        let mut entry = blob(
-            &mut archive,
-            "manifest.v1+json",
-            manifest.to_string().as_bytes(),
-        )?;
+        let mut entry = json_blob(&mut archive, "manifest.v1+json", &manifest)?;
         entry["platform"] = json!({"os": "linux", "architecture": image.architecture});
         // Docker's older format has no platforms, so there a name stands for its first image.
         let is_first = |name: &&String| !by_name.contains_key(name.as_str());
@@ -131,22 +123,17 @@ fn write_with(images: &[Image], path: &Path, gzip: Option<Compression>) -> Resul
     }
     let named = |(name, manifests)| index_entry(&mut archive, name, manifests);
     let index: Vec<Value> = by_name.into_iter().map(named).collect::<Result<_>>()?;
-    for (name, value) in [
-        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        (
-            "index.json",
-            json!({"schemaVersion": 2, "manifests": index}),
-        ),
-        // For `docker load`.
-        ("manifest.json", docker_index.into()),
-    ] {
-        append(
-            &mut archive,
-            name.as_ref(),
-            0o644,
-            value.to_string().as_bytes(),
-        )?;
-    }
+    let mut file = |name: &str, value: Value| {
+        let text = value.to_string();
+        append(&mut archive, name.as_ref(), 0o644, text.as_bytes())
+    };
+    file("oci-layout", json!({"imageLayoutVersion": "1.0.0"}))?;
+    file(
+        "index.json",
+        json!({"schemaVersion": 2, "manifests": index}),
+    )?;
+    // For `docker load`.
+    file("manifest.json", docker_index.into())?;
     Ok(archive.into_inner()?.flush()?)
 }
 
@@ -160,7 +147,7 @@ fn index_entry(
         _ => {
             let kind = "index.v1+json";
             let list = json!({"schemaVersion": 2, "mediaType": format!("{MEDIA}.{kind}"), "manifests": manifests});
-            blob(archive, kind, list.to_string().as_bytes())?
+            json_blob(archive, kind, &list)?
         }
     };
     entry["annotations"] = json!({
@@ -196,6 +183,10 @@ fn blob(archive: &mut Builder<impl Write>, kind: &str, bytes: &[u8]) -> Result<V
     });
     append(archive, blob_path(&descriptor).as_ref(), 0o644, bytes)?;
     Ok(descriptor)
+}
+
+fn json_blob(archive: &mut Builder<impl Write>, kind: &str, value: &Value) -> Result<Value> {
+    blob(archive, kind, value.to_string().as_bytes())
 }
 
 fn blob_path(descriptor: &Value) -> String {
