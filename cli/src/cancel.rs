@@ -8,7 +8,7 @@ use crate::answer::Answer;
 use crate::cluster::ClusterFlags;
 use crate::output::{self, OutputFormat};
 use crate::screen::{Mark, Screen};
-use crate::session::watch::until_over;
+use crate::session::watch::until_all_over;
 use crate::session::{self, Session, Sessions, choice, describe, is_over};
 use crate::{completion, operator, values};
 
@@ -85,14 +85,20 @@ pub async fn request(sessions: &Sessions, chosen: &mut [Session], screen: &Scree
 
 /// Replaces each with the session as it ended.
 pub async fn wait(sessions: &Sessions, chosen: &mut [Session], screen: &Screen) -> Result<()> {
-    for session in chosen.iter_mut().filter(|session| !is_over(session)) {
-        let text = format!(
+    let unfinished = Vec::from_iter(chosen.iter().filter(|it| !is_over(it)));
+    let text = match unfinished[..] {
+        [] => return Ok(()),
+        [one] => format!(
             "Waiting for {} to stop and release its node.",
-            session.name_any()
-        );
-        screen.step(Mark::Waiting, "Cancel", &text);
-        *session = until_over(sessions, session.clone(), screen).await?;
-    }
+            one.name_any()
+        ),
+        ref all => format!(
+            "Waiting for {} sessions to stop and release their nodes.",
+            all.len()
+        ),
+    };
+    screen.step(Mark::Waiting, "Cancel", &text);
+    until_all_over(sessions, chosen, screen).await?;
     screen.clear();
     Ok(())
 }

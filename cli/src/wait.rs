@@ -11,7 +11,7 @@ use crate::answer::Answer;
 use crate::cluster::ClusterFlags;
 use crate::output::{self, OutputFormat};
 use crate::screen::{Mark, Screen};
-use crate::session::watch::until_over;
+use crate::session::watch::until_all_over;
 use crate::session::{self, Session, Sessions, choice, describe, is_over};
 use crate::{completion, values};
 
@@ -45,22 +45,14 @@ pub struct Args {
 pub async fn run(args: &Args) -> Result<Answer> {
     let (sessions, screen) = (Sessions::connect(&args.connection).await?, Screen::new());
     let mut chosen = choice::at_least_one(&sessions, &args.names, args.selector.as_deref()).await?;
-    // All at once, since a session with a short --ttl may be gone by the time another ends.
-    let each = chosen
-        .iter_mut()
-        .filter(|it| !is_over(it))
-        .map(async |session| {
-            *session = until_over(&sessions, session.clone(), &screen).await?;
-            anyhow::Ok(())
-        });
-    let each: Vec<_> = each.collect();
-    if !each.is_empty() {
-        screen.step(Mark::Waiting, "Wait", &format!("{} to end.", each.len()));
+    let unfinished = chosen.iter().filter(|it| !is_over(it)).count();
+    if unfinished > 0 {
+        screen.step(Mark::Waiting, "Wait", &format!("{unfinished} to end."));
     }
     let limit = args
         .timeout
         .map_or(Duration::MAX, |it| Duration::from_secs(it.into()));
-    let ended = tokio::time::timeout(limit, futures::future::try_join_all(each)).await;
+    let ended = tokio::time::timeout(limit, until_all_over(&sessions, &mut chosen, &screen)).await;
     screen.clear();
     if ended.ok().transpose()?.is_none() {
         let mut left = chosen

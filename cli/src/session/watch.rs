@@ -44,6 +44,21 @@ pub async fn until_over(sessions: &Sessions, session: Session, screen: &Screen) 
     watching(sessions, session, screen, ended).await
 }
 
+/// Replaces each with the session as it ended. All are watched at once, since one with a short
+/// --ttl may be gone by the time another ends.
+pub async fn until_all_over(
+    sessions: &Sessions,
+    all: &mut [Session],
+    screen: &Screen,
+) -> Result<()> {
+    let unfinished = all.iter_mut().filter(|it| !is_over(it));
+    let each = unfinished.map(async |session| {
+        *session = until_over(sessions, session.clone(), screen).await?;
+        anyhow::Ok(())
+    });
+    futures::future::try_join_all(each).await.map(drop)
+}
+
 async fn feed(
     sessions: &Sessions,
     sender: &watch::Sender<Session>,

@@ -135,6 +135,12 @@ impl Bed {
         self.afterwards(|bed| bed.cluster.mark_chart_changed());
     }
 
+    /// Takes the production pod off node1's other GPU.
+    pub fn free_second_gpu(&self) {
+        self.afterwards(|bed| bed.cluster.start_production_pod());
+        self.kubectl("delete pod production -n default --grace-period 1");
+    }
+
     /// Gives node1 a driver of another release, with its NVML.
     pub fn reload_driver(&self, machine: &Machine) {
         let node = self.node1();

@@ -7,35 +7,10 @@ use crate::bed::Bed;
 use crate::history;
 use crate::session::condition;
 
-/// Takes the production pod off node1's other GPU, until this is dropped.
-struct SpareGpu<'a>(&'a Bed);
-
-impl<'a> SpareGpu<'a> {
-    fn new(bed: &'a Bed) -> Self {
-        bed.kubectl("delete pod production -n default --grace-period 1");
-        Self(bed)
-    }
-}
-
-impl Drop for SpareGpu<'_> {
-    fn drop(&mut self) {
-        self.0
-            .try_kubectl("delete profilingsessions,pods --all")
-            .ok();
-        self.0
-            .cluster
-            .apply("default", include_str!("../../../demo/production.yaml"))
-            .ok();
-        self.0
-            .try_kubectl("wait -n default pod/production --for condition=Ready")
-            .ok();
-    }
-}
-
 #[test]
 fn two_sessions_share_one_hold_and_a_restart_between_their_ends_does_not_prolong_it() {
     let bed = Bed::new();
-    let _spare = SpareGpu::new(&bed);
+    bed.free_second_gpu();
     let first = bed.draft("first").env("RUN_SECONDS", "600").start_holding();
     let second = bed
         .draft("second")

@@ -346,3 +346,17 @@ fn a_dry_run_a_wait_and_a_mistake_are_explained_and_pause_nothing() {
     assert_eq!(bed.exporter_life(), exporter);
     bed.assert_node_is_whole();
 }
+
+#[test]
+fn a_session_that_expires_while_another_is_slow_to_stop_is_no_error_to_cancel() {
+    let bed = Bed::new();
+    bed.free_second_gpu();
+    let long = |name| bed.draft(name).env("RUN_SECONDS", "600");
+    long("slow").env("IGNORE_SIGTERM", "1").start_holding();
+    let brief = long("brief").spec("ttlSecondsAfterFinished", json!(2));
+    brief.start_holding();
+    let (code, output) = bed.gpuprof("cancel slow brief");
+    assert_eq!(code, 0, "{output}");
+    assert_in_order(&output, &["slow: Cancelled", "brief: Cancelled"]);
+    bed.assert_node_is_whole();
+}

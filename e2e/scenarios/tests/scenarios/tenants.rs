@@ -31,9 +31,7 @@ fn one_tenant_cannot_read_cancel_or_learn_of_anothers_session() {
     };
 
     // Each tenant needs a GPU.
-    bed.afterwards(|bed| bed.cluster.start_production_pod());
-    bed.try_kubectl("delete pod production -n default --grace-period 1")
-        .unwrap();
+    bed.free_second_gpu();
     let finished = bed.draft("hush-done").start();
     finished.succeeds();
     let draft = bed.draft("hush-live").env("RUN_SECONDS", "600");
