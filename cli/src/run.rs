@@ -7,6 +7,7 @@ mod files;
 mod hot;
 pub mod interrupts;
 pub mod manifest;
+mod options;
 pub mod plan;
 mod printer;
 
@@ -16,17 +17,15 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::answer::Answer;
-use crate::cluster::ClusterFlags;
-use crate::download::Destination;
-use crate::flags::{SpecFlags, SubjectFlags};
+use crate::flags::SubjectFlags;
 use crate::output::{self, OutputFormat};
 use crate::session::{self, Sessions};
 use crate::source::SourceFlags;
 use crate::{completion, values};
 use attend::create_and_follow;
 use dry_run::DryRun;
-use hot::HotFlags;
 use interrupts::Interrupts;
+use options::Options;
 use plan::{NewSession, check_downloadable, connect, plan};
 use printer::Printer;
 
@@ -70,29 +69,6 @@ pub struct AgainArgs {
     image: Option<String>,
     #[command(flatten)]
     options: Options,
-}
-
-// What `run` and `rerun` have in common. clap would take a doc comment for their description.
-#[derive(clap::Args)]
-struct Options {
-    /// Create the session, print its name, and return
-    #[arg(long)]
-    detach: bool,
-    /// Start nothing: print the session, where it could run, and what it would pause
-    #[arg(long, value_enum, value_name = "MODE")]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "server")]
-    dry_run: Option<DryRun>,
-    #[command(flatten)]
-    destination: Destination,
-    /// Output format; json and yaml print the session
-    #[arg(long, short, value_enum, default_value_t)]
-    output: OutputFormat,
-    #[command(flatten)]
-    spec: SpecFlags,
-    #[command(flatten)]
-    hot: HotFlags,
-    #[command(flatten)]
-    connection: ClusterFlags,
 }
 
 pub async fn run(Args { subject, options }: &Args) -> Result<Answer> {

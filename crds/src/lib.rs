@@ -7,8 +7,10 @@ mod attachment;
 pub mod collector;
 pub mod condition;
 mod grant;
+mod names;
 pub mod options;
 mod progress;
+mod quantity;
 mod result;
 
 #[cfg(feature = "kubernetes")]
@@ -16,59 +18,13 @@ mod resources;
 
 pub use attachment::{Attached, Attachment, MAX_MEMBERS};
 pub use grant::{Grant, HoldState, Program, RunPhase, accepts};
+pub use names::{
+    AGENT_AUDIENCE, ARCH_LABEL, ARCHITECTURE, ENABLED, FORGET_HOLD_ANNOTATION, GPUS_ANNOTATION,
+    PROFILING_LABEL, READINESS_LABEL, SESSION_LABEL, TOKEN_HEADER, USER_ANNOTATION, agent_audience,
+    is_gpu_resource,
+};
 pub use progress::{CaptureStage, PauseFirst, Progress};
+pub use quantity::quantity;
 #[cfg(feature = "kubernetes")]
 pub use resources::*;
 pub use result::{Artifact, KernelSummary, RunSummary};
-
-/// On a Node, with the value [`ENABLED`]: it may be paused and profiled on.
-pub const PROFILING_LABEL: &str = "gpuprof.dev/profiling";
-pub const ENABLED: &str = "enabled";
-/// On a Node: the best state of its GPUs.
-pub const READINESS_LABEL: &str = "gpuprof.dev/readiness";
-/// On a Node: the GPUs on offer, as UUIDs or device minors with commas between.
-pub const GPUS_ANNOTATION: &str = "gpuprof.dev/gpus";
-/// On a ProfilingNode: the id of a hold whose collectors are meant to stay away.
-pub const FORGET_HOLD_ANNOTATION: &str = "gpuprof.dev/forget-hold";
-/// On a session, as NAME/USER: who created the session of that name. The chart's admission policy keeps it true.
-pub const USER_ANNOTATION: &str = "gpuprof.dev/user";
-/// On a Node, from its kubelet.
-pub const ARCH_LABEL: &str = "kubernetes.io/arch";
-/// That label's value where this program runs.
-pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") {
-    "arm64"
-} else {
-    "amd64"
-};
-/// On a session's pod: the session's UID.
-pub const SESSION_LABEL: &str = "gpuprof.dev/session";
-/// Carries a download's token. The API server's proxy strips `Authorization`.
-pub const TOKEN_HEADER: &str = "x-gpuprof-token";
-/// Begins the audience of each token that the operator shows to an agent.
-pub const AGENT_AUDIENCE: &str = "gpuprof-agent";
-
-/// A token for this audience is worthless to the API server, and to every other node's agent.
-pub fn agent_audience(node: &str) -> String {
-    format!("{AGENT_AUDIENCE}/{node}")
-}
-
-/// Whether an extended resource stands for a GPU or a part of one. Each DRA class has such a name too.
-pub fn is_gpu_resource(name: &str) -> bool {
-    let class = name.strip_prefix("deviceclass.resource.kubernetes.io/");
-    name.starts_with("nvidia.com/gpu")
-        || name.starts_with("nvidia.com/mig-")
-        || matches!(class, Some("gpu.nvidia.com" | "mig.nvidia.com"))
-}
-
-/// An amount of a resource, such as `500m` or `2Gi`.
-pub fn quantity(text: &str) -> Option<f64> {
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let (base, power) = match &text[number.len()..] {
-        "" => (1.0_f64, 0),
-        suffix => match suffix.strip_suffix('i') {
-            Some(prefix) => (1024.0, i32::try_from("KMGTPE".find(prefix)?).ok()? + 1),
-            None => (1000.0, i32::try_from("num kMGTPE".find(suffix)?).ok()? - 3),
-        },
-    };
-    Some(number.parse::<f64>().ok()? * base.powi(power))
-}

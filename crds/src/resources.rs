@@ -7,6 +7,7 @@ mod file;
 mod hold;
 mod node;
 mod offer;
+mod phase;
 mod preview;
 mod session;
 mod status;
@@ -26,11 +27,10 @@ pub use node::{
     ProfilingNodeStatus, RunStatus, whole_seconds,
 };
 pub use offer::{is_offered, offers};
+pub use phase::Phase;
 pub use preview::{Preview, PreviewImages, PreviewNode, PreviewPause};
 pub use session::{GpuRequest, ProfilingSession, ProfilingSessionSpec, Tool};
-pub use status::{
-    CounterCheck, Download, Phase, ProfilingSessionStatus, Release, SessionPod, Turn,
-};
+pub use status::{CounterCheck, Download, ProfilingSessionStatus, Release, SessionPod, Turn};
 pub use store::{
     Folder, Kept, NAMESPACE_HEADER, OTHER_COPY_HEADER, RECORD_FILE, RESULT_ANNOTATION,
     SHA256_HEADER, StoreStatus, share_spent,

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, anyhow};
 use gpuprof_crds::{is_gpu_resource, quantity};
-use gpuprof_session::arming::{self, Arming, Choices, items, name, words};
+use gpuprof_session::arming::{self, Arming, Choices};
+use gpuprof_session::json::{items, name, words};
 use serde_json::Value;
 
 use super::flags::How;

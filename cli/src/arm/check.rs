@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use gpuprof_session::armed;
-use gpuprof_session::arming::{items, name};
+use gpuprof_session::json::{items, name};
 use kube::Client;
 use kube::api::{DeleteParams, PostParams};
 use serde_json::{Value, json};

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuprof_session::armed::own_command;
-use gpuprof_session::arming::{self, items, name, words};
+use gpuprof_session::arming;
+use gpuprof_session::json::{items, name, words};
 use serde_json::Value;
 
 use super::change::{Change, asks_for_gpu};

@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuprof_session::arming::{self, items, name};
+use gpuprof_session::arming;
+use gpuprof_session::json::{items, name};
 use kube::Client;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use serde_json::{Value, json};

@@ -1,7 +1,8 @@
 //! How far a workload's rollout is. No I/O.
 
 use gpuprof_session::armed::INIT_CONTAINERS;
-use gpuprof_session::arming::{self, items, name};
+use gpuprof_session::arming;
+use gpuprof_session::json::{items, name};
 use serde_json::Value;
 
 #[derive(Debug, PartialEq)]

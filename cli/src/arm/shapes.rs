@@ -1,6 +1,6 @@
 //! Finds the pod templates in an object of any kind, by their shape. No I/O.
 
-use gpuprof_session::arming::{items, name};
+use gpuprof_session::json::{items, name};
 use serde_json::{Value, json};
 
 /// Where an object describes a pod, as a JSON pointer.

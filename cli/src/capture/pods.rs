@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use gpuprof_session::arming::{is_armed, items};
+use gpuprof_session::arming::is_armed;
+use gpuprof_session::json::items;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, ListParams};
 use kube::{Api, Client};

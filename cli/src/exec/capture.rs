@@ -9,7 +9,7 @@ use gpuprof_session::pace::{Pace, Seen, Verdict};
 
 /// What is known at one moment.
 #[derive(Default)]
-pub struct Sight<'a> {
+pub struct Observed<'a> {
     /// The program has come to a launch to profile.
     pub is_wanted: bool,
     pub answer: Option<&'a Answer>,
@@ -88,8 +88,8 @@ impl Capture {
         self.pace.is_some_and(|it| it.is_complete())
     }
 
-    pub fn step(&mut self, sight: &Sight, now: Duration) -> Option<Effect> {
-        match (self.phase, sight.answer) {
+    pub fn step(&mut self, observed: &Observed, now: Duration) -> Option<Effect> {
+        match (self.phase, observed.answer) {
             (Phase::Ending { kill_at }, _) => (now >= kill_at).then_some(Effect::Kill),
             (_, Some(Answer::Evicted(cause))) if cause.code == Code::TIMED_OUT => {
                 Some(Effect::Stop(timed_out()))
@@ -100,14 +100,14 @@ impl Capture {
             (_, Some(Answer::Waiting(cause))) if cause.code == Code::COLLECTOR_NOT_RESTORED => {
                 Some(Effect::Stop(cause.clone()))
             }
-            (Phase::Parked, _) if !sight.is_wanted => None,
+            (Phase::Parked, _) if !observed.is_wanted => None,
             (Phase::Parked, _) if self.left.as_secs() == 0 => Some(Effect::Stop(timed_out())),
             (Phase::Parked, _) => {
                 self.phase = Phase::Claiming;
                 Some(Effect::Claim(self.left))
             }
             (Phase::Claiming, Some(Answer::Admitted { limit, .. })) => {
-                let until = sight.is_paused.then(|| now + *limit);
+                let until = observed.is_paused.then(|| now + *limit);
                 (self.phase, self.has_opened) = (Phase::Capturing { until }, true);
                 self.pace.as_mut()?.opened(now);
                 Some(Effect::Open)
@@ -116,7 +116,7 @@ impl Capture {
             (Phase::Capturing { until: Some(until) }, _) if now >= until => Some(Effect::TimeIsUp),
             (Phase::Capturing { .. }, _) => {
                 let pace = self.pace.as_mut()?;
-                match pace.step(sight.seen, now) {
+                match pace.step(observed.seen, now) {
                     Verdict::AtWork => None,
                     Verdict::TakeLock => Some(Effect::Park),
                     Verdict::Stalled => Some(Effect::Stop(
@@ -156,7 +156,7 @@ mod tests {
     /// A launch count of 2, an idle time of 30 s and a longest pause of 200 s. It has loaded for an hour.
     fn capturing(is_paused: bool) -> Capture {
         let mut capture = Capture::behind_the_lock(Pace::new(at(30), Some(2)), at(200));
-        assert_eq!(capture.step(&Sight::default(), at(3600)), None);
+        assert_eq!(capture.step(&Observed::default(), at(3600)), None);
         assert_eq!(wanted(&mut capture, 3600), Some(Effect::Claim(at(200))));
         assert_eq!(wanted(&mut capture, 3601), None);
         let admitted = Answer::Admitted {
@@ -164,21 +164,21 @@ mod tests {
             tested: true,
             by_budget: false,
         };
-        let sight = Sight {
+        let observed = Observed {
             answer: Some(&admitted),
             is_paused,
-            ..Sight::default()
+            ..Observed::default()
         };
-        assert_eq!(capture.step(&sight, at(4000)), Some(Effect::Open));
+        assert_eq!(capture.step(&observed, at(4000)), Some(Effect::Open));
         capture
     }
 
     fn wanted(capture: &mut Capture, second: u64) -> Option<Effect> {
-        let sight = Sight {
+        let observed = Observed {
             is_wanted: true,
-            ..Sight::default()
+            ..Observed::default()
         };
-        capture.step(&sight, at(second))
+        capture.step(&observed, at(second))
     }
 
     #[test]
@@ -193,11 +193,11 @@ mod tests {
             (true, 4190, 1, 9, Some(Effect::TimeIsUp)),
             (false, 9000, 1, 9, None),
         ] {
-            let sight = Sight {
+            let observed = Observed {
                 seen: Seen { launches, signs },
-                ..Sight::default()
+                ..Observed::default()
             };
-            assert_eq!(capturing(is_paused).step(&sight, at(second)), effect);
+            assert_eq!(capturing(is_paused).step(&observed, at(second)), effect);
         }
     }
 
@@ -209,7 +209,7 @@ mod tests {
         ] {
             let mut capture = capturing(true);
             capture.parked(at(parked_at));
-            assert_eq!(capture.step(&Sight::default(), at(9000)), None);
+            assert_eq!(capture.step(&Observed::default(), at(9000)), None);
             assert_eq!(wanted(&mut capture, 9000), Some(effect));
         }
     }
@@ -222,15 +222,15 @@ mod tests {
             (Answer::Waiting, Code::COLLECTOR_NOT_RESTORED),
         ] {
             let (mut capture, answer) = (capturing(true), answer(code.clone().into()));
-            let sight = Sight {
+            let observed = Observed {
                 answer: Some(&answer),
-                ..Sight::default()
+                ..Observed::default()
             };
             let stop = Effect::Stop(code.into());
-            assert_eq!(capture.step(&sight, at(4001)), Some(stop));
+            assert_eq!(capture.step(&observed, at(4001)), Some(stop));
             capture.ending(at(4001));
-            assert_eq!(capture.step(&sight, at(4010)), None);
-            assert_eq!(capture.step(&sight, at(4011)), Some(Effect::Kill));
+            assert_eq!(capture.step(&observed, at(4010)), None);
+            assert_eq!(capture.step(&observed, at(4011)), Some(Effect::Kill));
         }
     }
 }

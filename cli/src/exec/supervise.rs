@@ -8,7 +8,7 @@ use gpuprof_injection::stranded;
 use gpuprof_probe::since_boot;
 use signal_hook::consts::SIGTERM;
 
-use super::capture::{Capture, Effect, Sight, timed_out};
+use super::capture::{Capture, Effect, Observed, timed_out};
 use super::hold::{FAILED, Hold};
 use super::late::Late;
 use super::running::Running;
@@ -67,17 +67,19 @@ impl Supervisor<'_> {
 
     fn next_effect(&mut self) -> Result<Option<Effect>> {
         let machine = &self.hold.driver.machine;
-        let mut sight = Sight {
+        let mut observed = Observed {
             answer: machine.answers().get(self.run),
             is_paused: machine.record().is_some(),
-            ..Sight::default()
+            ..Observed::default()
         };
         match &mut self.late {
-            Some(late) if self.capture.is_parked() => sight.is_wanted = late.locks.is_wanted()?,
-            Some(late) => sight.seen = late.progress()?,
+            Some(late) if self.capture.is_parked() => {
+                observed.is_wanted = late.locks.is_wanted()?
+            }
+            Some(late) => observed.seen = late.progress()?,
             None => {}
         }
-        Ok(self.capture.step(&sight, since_boot()))
+        Ok(self.capture.step(&observed, since_boot()))
     }
 
     /// Returns why the command must stop, if it must.

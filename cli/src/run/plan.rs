@@ -8,7 +8,8 @@ use gpuprof_crds::SessionFile;
 use gpuprof_session::wire::FileKind;
 use serde_json::Value;
 
-use super::{Options, manifest};
+use super::manifest;
+use super::options::Options;
 use crate::cluster::ClusterFlags;
 use crate::download::Destination;
 use crate::session::Sessions;

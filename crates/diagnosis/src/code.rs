@@ -1,45 +1,12 @@
 //! The one set of cause codes behind status, Events, metrics, the CLI and the docs.
 
-use std::borrow::Cow;
-use std::fmt;
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-/// A cause code. Codes are only ever added, so a reader must accept ones that it does not know.
-#[derive(
-    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(transparent)]
-pub struct Code(Cow<'static, str>);
-
-/// What a code means wherever it appears.
-#[derive(Debug)]
-pub struct Entry {
-    pub code: Code,
-    pub meaning: &'static str,
-    pub fix: &'static str,
-}
-
-/// Declares constants on [`Code`], and their catalogue as `ENTRIES`.
-macro_rules! codes {
-    ($($constant:ident = $name:literal, $meaning:literal, $fix:literal;)*) => {
-        impl super::Code {
-            $(
-                #[doc = $meaning]
-                pub const $constant: Self = Self(std::borrow::Cow::Borrowed($name));
-            )*
-        }
-
-        pub(super) static ENTRIES: &[super::Entry] = &[
-            $(super::Entry { code: super::Code::$constant, meaning: $meaning, fix: $fix },)*
-        ];
-    };
-}
-
+#[macro_use]
+mod entry;
 mod log;
 mod machine;
 mod session;
+
+pub use entry::{Code, Entry};
 
 /// Every code, in titled groups.
 pub fn catalogue() -> [(&'static str, &'static [Entry]); 3] {
@@ -51,20 +18,10 @@ pub fn catalogue() -> [(&'static str, &'static [Entry]); 3] {
 }
 
 impl Code {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
     /// The catalogue's entry; none for a code from a later release.
     pub fn entry(&self) -> Option<&'static Entry> {
         let mut entries = catalogue().into_iter().flat_map(|(_, entries)| entries);
         entries.find(|entry| entry.code == *self)
-    }
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

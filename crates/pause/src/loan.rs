@@ -64,7 +64,7 @@ pub struct PodProcess {
 
 /// The node at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Sight {
+pub struct Snapshot {
     pub pod: Vec<PodProcess>,
     /// The processes, of anyone, that may have the loan's GPUs open.
     pub users: Vec<GpuProcess>,
@@ -107,15 +107,15 @@ enum Sign {
 }
 
 impl Search {
-    pub fn next(&self, sight: &Sight) -> Next {
+    pub fn next(&self, snapshot: &Snapshot) -> Next {
         let (mut suspects, others): (Vec<_>, Vec<_>) =
-            (sight.users.iter()).partition(|it| sight.process(it.pid).is_some());
+            (snapshot.users.iter()).partition(|it| snapshot.process(it.pid).is_some());
         // One that is stuck in the driver is still there, and is no reason to go on to the next.
         if suspects.iter().any(|it| self.ended.contains(&it.pid)) {
             return Next::Kept(self.ended.clone());
         }
-        let is_vital = |it: &GpuProcess| sight.is_vital(it.pid, self.lent_at_ticks);
-        let inherits = |it: &GpuProcess| sight.forked_from(it.pid).is_some();
+        let is_vital = |it: &GpuProcess| snapshot.is_vital(it.pid, self.lent_at_ticks);
+        let inherits = |it: &GpuProcess| snapshot.forked_from(it.pid).is_some();
         suspects.sort_by_key(|it| {
             (
                 self.sign(it),
@@ -126,14 +126,14 @@ impl Search {
         });
         let end = |it: &GpuProcess| match is_vital(it) {
             true => Next::Kept(vec![it.pid]),
-            false => Next::End(sight.with_forks(it.pid)),
+            false => Next::End(snapshot.with_forks(it.pid)),
         };
 
         let is_late = |it: &GpuProcess| {
             let since = self.no_ncu_since_ticks;
             it.is_under_ncu() && since.is_some_and(|at| it.start_ticks >= at) && !is_vital(it)
         };
-        let is_known = |it: &&&GpuProcess| sight.named.contains(&it.pid) || is_late(it);
+        let is_known = |it: &&&GpuProcess| snapshot.named.contains(&it.pid) || is_late(it);
         if let Some(known) = suspects.iter().find(is_known) {
             return end(known);
         }
@@ -144,7 +144,7 @@ impl Search {
         let collector_is_back = rivals().any(|it| {
             self.is_new(it) && it.can_reserve()
                 || self.resumed.contains(&id(it))
-                || sight.named.contains(&it.pid)
+                || snapshot.named.contains(&it.pid)
         });
         let Some(first) = (suspects.first()).filter(|_| self.may_test && !collector_is_back) else {
             return Next::Done;
@@ -164,7 +164,7 @@ impl Search {
             _ if count < enough => Next::Test,
             (_, Sign::UnderNcu | Sign::Profiler) => end(first),
             _ if rivals().any(|it| self.is_new(it) || it.can_reserve()) => Next::Done,
-            (_, Sign::OnlyHasGpuOpen) if sight.with_forks(first.pid).len() < suspects.len() => {
+            (_, Sign::OnlyHasGpuOpen) if snapshot.with_forks(first.pid).len() < suspects.len() => {
                 Next::Kept(suspects.iter().map(|it| it.pid).collect())
             }
             _ => end(first),
@@ -187,7 +187,7 @@ impl Search {
     }
 }
 
-impl Sight {
+impl Snapshot {
     pub fn process(&self, pid: u32) -> Option<&PodProcess> {
         self.pod.iter().find(|it| it.pid == pid)
     }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::armed::{self, INIT_CONTAINERS, MOUNT};
+use crate::json::{append, items, name, words};
 use crate::wire::VOLUME;
 
 /// The Cluster Autoscaler keeps a node whose pod has an emptyDir that is not listed here.
@@ -350,18 +351,6 @@ fn mib(owner: &Value, kind: &str, resource: &str) -> Option<f64> {
     Some(amount.as_f64().or_else(|| quantity(amount.as_str()?))? / MIB)
 }
 
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub fn name(entry: &Value) -> &str {
-    entry["name"].as_str().unwrap_or_default()
-}
-
-pub fn words(list: &Value) -> impl Iterator<Item = &str> {
-    items(list).map(|word| word.as_str().unwrap_or_default())
-}
-
 fn is_blank(value: &Value) -> bool {
     value.is_null() || *value == json!([]) || *value == json!({})
 }
@@ -371,10 +360,6 @@ fn set(owner: &mut Value, field: &str, value: Option<Value>) {
         fields.remove(field);
         fields.extend(value.map(|value| (field.to_owned(), value)));
     }
-}
-
-pub(crate) fn append(list: &mut Value, added: impl IntoIterator<Item = Value>) {
-    *list = items(list).cloned().chain(added).collect();
 }
 
 fn prepend(list: &mut Value, added: impl IntoIterator<Item = Value>) {

@@ -6,6 +6,7 @@ pub mod arming;
 mod capture;
 pub mod claim;
 pub mod container;
+pub mod json;
 #[cfg(feature = "agent")]
 mod manual;
 #[cfg(feature = "agent")]

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::arming::{append, items, name};
+use crate::json::{append, items, name};
 
 pub const PREFIX: &str = "GPUPROF_SECRET_";
 

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::{RELEASED, reason};
-use crate::{Artifact, Copied, Paused, Progress, RunSummary};
+use crate::{Artifact, Copied, Paused, Phase, Progress, RunSummary};
 
 /// What the session is doing, or what came of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -154,20 +154,6 @@ pub enum Release {
     Complete,
 }
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-pub enum Phase {
-    #[default]
-    Pending,
-    Starting,
-    Profiling,
-    Releasing,
-    Succeeded,
-    Failed,
-    Cancelled,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionPod {
@@ -209,26 +195,4 @@ pub struct Download {
     pub service: String,
     /// Whoever can read this may download the files.
     pub token: String,
-}
-
-impl Phase {
-    pub const ALL: [Self; 7] = [
-        Self::Pending,
-        Self::Starting,
-        Self::Profiling,
-        Self::Releasing,
-        Self::Succeeded,
-        Self::Failed,
-        Self::Cancelled,
-    ];
-
-    pub fn is_final(self) -> bool {
-        self >= Self::Succeeded
-    }
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        std::fmt::Debug::fmt(self, f)
-    }
 }

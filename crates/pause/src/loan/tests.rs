@@ -10,7 +10,7 @@ const LENT_AT: u64 = 100;
 /// - `gpu` has the GPU open. So has what maps `ncu` or `perfworks`, what `holds`, and the driver's `named` holder.
 /// - `outside` the pod, in its `sidecar`, or a `fork`.
 fn outcome(mut search: Search, node: &str) -> String {
-    let (mut sight, mut holders) = (Sight::default(), Vec::new());
+    let (mut snapshot, mut holders) = (Snapshot::default(), Vec::new());
     for process in node.split(',') {
         let words: Vec<&str> = process.split_whitespace().collect();
         let (pid, parent) = words[0].split_once('<').unwrap_or((words[0], "0"));
@@ -26,7 +26,7 @@ fn outcome(mut search: Search, node: &str) -> String {
             .into_iter()
             .any(has)
         {
-            sight.users.push(GpuProcess {
+            snapshot.users.push(GpuProcess {
                 pid,
                 start_ticks,
                 name: name.clone(),
@@ -34,7 +34,7 @@ fn outcome(mut search: Search, node: &str) -> String {
                 ..GpuProcess::default()
             });
         }
-        sight.pod.extend((!has("outside")).then(|| PodProcess {
+        snapshot.pod.extend((!has("outside")).then(|| PodProcess {
             pid,
             parent: parent.parse().unwrap(),
             start_ticks,
@@ -42,16 +42,16 @@ fn outcome(mut search: Search, node: &str) -> String {
             container: has("sidecar").to_string(),
             is_fork: has("fork"),
         }));
-        sight.named.extend(has("named").then_some(pid));
+        snapshot.named.extend(has("named").then_some(pid));
         holders.extend((has("holds") || has("named")).then_some(pid));
     }
     for _ in 0..100 {
-        match search.next(&sight) {
+        match search.next(&snapshot) {
             Next::Test => search.tests.push(Some(!holders.is_empty())),
             Next::End(pids) => {
                 holders.retain(|it| !pids.contains(it));
-                sight.users.retain(|it| !pids.contains(&it.pid));
-                sight.pod.retain(|it| !pids.contains(&it.pid));
+                snapshot.users.retain(|it| !pids.contains(&it.pid));
+                snapshot.pod.retain(|it| !pids.contains(&it.pid));
                 search.ended.extend(pids);
                 search.tests.clear();
             }
@@ -216,7 +216,7 @@ fn one_test_decides_only_where_it_cannot_mislead() {
             libraries: [library.to_owned()].into(),
             ..GpuProcess::default()
         };
-        let sight = Sight {
+        let snapshot = Snapshot {
             pod: vec![in_pod(1), in_pod(101)],
             users: vec![user],
             named: Vec::new(),
@@ -226,6 +226,6 @@ fn one_test_decides_only_where_it_cannot_mislead() {
             ended: Vec::from_iter(ended),
             ..at_the_end()
         };
-        assert_eq!(search.next(&sight), expected, "{library} {search:?}");
+        assert_eq!(search.next(&snapshot), expected, "{library} {search:?}");
     }
 }

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
+use super::text::{lines, names, paragraphs};
 use super::timeline::of_change;
-use super::{lines, names, paragraphs};
 use crate::diff::{Comparison, KernelChange, Timing, Verdict};
 use crate::figures::{change, counted, percent, time};
 use crate::names::one_line;

@@ -3,7 +3,7 @@
 use gpuprof_nsight::{Kernel, Summary};
 
 use super::summary::{advice, columns, heading};
-use super::{lines, names, paragraphs};
+use super::text::{lines, names, paragraphs};
 use crate::figures::{UNKNOWN, counted, percent};
 use crate::table::Table;
 use crate::{hot, notes};

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use gpuprof_nsight::{Kernel, Summary};
 
 use super::summary::heading;
-use super::{lines, paragraphs};
+use super::text::{lines, paragraphs};
 use crate::detail;
 use crate::figures::percent;
 use crate::names::one_line;

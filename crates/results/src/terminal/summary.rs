@@ -3,8 +3,8 @@
 use gpuprof_nsight::{Environment, Kernel, Summary, Totals};
 use itertools::Itertools;
 
+use super::text::{lines, names, paragraphs};
 use super::timeline::of_timeline;
-use super::{lines, names, paragraphs};
 use crate::figures::{amount, counted, or_dash, percent, ratio, time};
 use crate::names::one_line;
 use crate::notes;

@@ -1,8 +1,8 @@
 //! Many runs.
 
 use super::summary::{columns, heading, launches};
+use super::text::{lines, names, paragraphs};
 use super::timeline::of_timeline;
-use super::{lines, names, paragraphs};
 use crate::figures::{amount, or_dash, percent, ratio, time};
 use crate::names::one_line;
 use crate::notes;

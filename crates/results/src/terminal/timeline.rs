@@ -2,7 +2,7 @@
 
 use gpuprof_timeline::Timeline;
 
-use super::{lines, paragraphs};
+use super::text::{lines, paragraphs};
 use crate::diff::timeline::{Figure, TimelineChange};
 use crate::figures::{change, or_dash, quantity, ratio, time};
 use crate::names::one_line;

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use gpuprof_diagnosis::{Code, Finding, GpuProcess};
 use gpuprof_session::arming::{self, Arming, Choices};
+use gpuprof_session::json::{items, name};
 use gpuprof_session::secrets::SecretVariables;
 use gpuprof_session::wire::{Request, Stage, Window};
 use gpuprof_testbed::build::{self, Profile};
@@ -191,9 +192,9 @@ fn the_kernels_of_a_graph_show_only_if_the_pod_was_armed_for_that() -> Result<()
             ..Arming::default()
         };
         let armed = arming::arm(&template, &how).unwrap();
-        let variables = arming::items(&armed["spec"]["initContainers"][1]["env"]);
+        let variables = items(&armed["spec"]["initContainers"][1]["env"]);
         let mut stage = Command::new(pod.path().join("runner"));
-        stage.envs(variables.map(|it| (arming::name(it), it["value"].as_str().unwrap())));
+        stage.envs(variables.map(|it| (name(it), it["value"].as_str().unwrap())));
         stage.env("PATH", host.nsys()?.parent().unwrap());
         stage
             .arg("--dir")
@@ -209,7 +210,7 @@ fn the_kernels_of_a_graph_show_only_if_the_pod_was_armed_for_that() -> Result<()
             .iter()
             .find_map(|it| serde_json::from_slice::<Value>(it).ok());
         let summary = summary.unwrap();
-        let mut found = Vec::from_iter(arming::items(&summary["kernels"]).map(arming::name));
+        let mut found = Vec::from_iter(items(&summary["kernels"]).map(name));
         found.sort();
         assert_eq!(found, names);
         server.await_launches(20)?;

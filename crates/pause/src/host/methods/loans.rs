@@ -11,7 +11,7 @@ use gpuprof_session::container::Container;
 use super::{HostMethods, Maker, blocking, until_last_resort};
 use crate::host::pod;
 use crate::host::processes::{self, RunProcesses};
-use crate::loan::{Loan, Next, Search, Sight};
+use crate::loan::{Loan, Next, Search, Snapshot};
 use crate::record::{FORMAT, Pause, Record};
 
 const TEST_GAP: Duration = Duration::from_millis(200);
@@ -170,12 +170,16 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
     };
     let (limit, mut gpus) = (Instant::now() + SEARCH_LIMIT, None);
     while Instant::now() < limit {
-        let mut sight = Sight {
+        let mut snapshot = Snapshot {
             users: machine.gpu_processes(),
             pod: pod::processes(pod),
             named: Vec::new(),
         };
-        if sight.users.iter().all(|it| sight.process(it.pid).is_none()) {
+        if snapshot
+            .users
+            .iter()
+            .all(|it| snapshot.process(it.pid).is_none())
+        {
             return None;
         }
         let seen: &[_] = gpus.get_or_insert_with(|| ask(Depth::Passive));
@@ -183,16 +187,16 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
             seen.iter()
                 .any(|gpu| it.may_have_open(gpu.information.minor))
         };
-        sight.users.retain(|it| seen.is_empty() || is_near(it));
-        sight
+        snapshot.users.retain(|it| seen.is_empty() || is_near(it));
+        snapshot
             .named
             .extend(seen.iter().filter_map(|gpu| match gpu.holder {
                 HolderQuery::Held { pid } => Some(pid),
                 _ => None,
             }));
-        match search.next(&sight) {
+        match search.next(&snapshot) {
             Next::Done => return None,
-            Next::Kept(pids) => return Some(kept(&sight, &pids)),
+            Next::Kept(pids) => return Some(kept(&snapshot, &pids)),
             Next::Test => {
                 if !search.tests.is_empty() {
                     std::thread::sleep(TEST_GAP);
@@ -205,7 +209,7 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
             }
             Next::End(pids) => {
                 let is_same = |pid| {
-                    let seen = sight.process(pid);
+                    let seen = snapshot.process(pid);
                     seen.is_some_and(|it| machine.is_running(pid, it.start_ticks))
                 };
                 let wait = Instant::now() + processes::LIMIT;
@@ -219,9 +223,9 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
     None
 }
 
-fn kept(sight: &Sight, pids: &[u32]) -> Finding {
+fn kept(snapshot: &Snapshot, pids: &[u32]) -> Finding {
     let mut cause = Finding::from(Code::COUNTERS_KEPT);
-    for process in sight.users.iter().filter(|it| pids.contains(&it.pid)) {
+    for process in snapshot.users.iter().filter(|it| pids.contains(&it.pid)) {
         let (name, pid) = (&process.name, process.pid);
         cause.add_evidence(format!("{name} (pid {pid} on the node) has the GPU open"));
     }
