@@ -10,7 +10,7 @@ mod tests;
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use gpuprof_diagnosis::GpuProcess;
+use gpuprof_diagnosis::{GpuObservation, GpuProcess, HolderQuery};
 use serde::{Deserialize, Serialize};
 
 /// Programs that end when their only child does.
@@ -171,6 +171,22 @@ impl Search {
         }
     }
 
+    /// In place of [`Search::next`], once there is no time for another test or end.
+    pub fn give_up(&self, snapshot: &Snapshot) -> Next {
+        match self.next(snapshot) {
+            Next::Test if self.tests.last() == Some(&Some(false)) => Next::Done,
+            Next::Test | Next::End(_) => Next::Kept(snapshot.suspects().collect()),
+            verdict => verdict,
+        }
+    }
+
+    /// Takes in a test of the loan's GPUs.
+    pub fn tested(&mut self, gpus: &[GpuObservation]) {
+        let is_held = gpus.iter().any(|gpu| gpu.counters().any_held());
+        let is_free = !gpus.is_empty() && gpus.iter().all(|gpu| gpu.counters().all_free());
+        self.tests.push((is_held || is_free).then_some(is_held));
+    }
+
     fn is_new(&self, process: &GpuProcess) -> bool {
         process.start_ticks >= self.lent_at_ticks
     }
@@ -188,6 +204,26 @@ impl Search {
 }
 
 impl Snapshot {
+    /// Leaves out the users of other GPUs, and notes the holders that the driver names.
+    pub fn narrow_to(&mut self, gpus: &[GpuObservation]) {
+        let is_near = |it: &GpuProcess| {
+            gpus.iter()
+                .any(|gpu| it.may_have_open(gpu.information.minor))
+        };
+        self.users.retain(|it| gpus.is_empty() || is_near(it));
+        self.named
+            .extend(gpus.iter().filter_map(|gpu| match gpu.holder {
+                HolderQuery::Held { pid } => Some(pid),
+                _ => None,
+            }));
+    }
+
+    /// The pod's own among the users.
+    pub fn suspects(&self) -> impl Iterator<Item = u32> {
+        let users = self.users.iter().map(|it| it.pid);
+        users.filter(|pid| self.process(*pid).is_some())
+    }
+
     pub fn process(&self, pid: u32) -> Option<&PodProcess> {
         self.pod.iter().find(|it| it.pid == pid)
     }

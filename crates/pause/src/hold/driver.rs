@@ -305,7 +305,7 @@ impl Driver {
                 self.machine.end_holder(&run);
             }
         }
-        // One that was paused in place has nothing to start, so it is not merely slow.
+        // One that was paused in place resumes at once, so a delay means that something holds the counters.
         if waited >= self.warm_up && pause.change.is_in_place() {
             self.machine.distrust_parked();
             if is_in_time {

@@ -5,11 +5,11 @@ use super::*;
 
 const LENT_AT: u64 = 100;
 
-/// Returns what was ended, and then what was left with the counters. The marks:
+/// Returns the node, and the holders on it. The marks:
 ///
 /// - `gpu` has the GPU open. So has what maps `ncu` or `perfworks`, what `holds`, and the driver's `named` holder.
 /// - `outside` the pod, in its `sidecar`, or a `fork`.
-fn outcome(mut search: Search, node: &str) -> String {
+fn parse(node: &str) -> (Snapshot, Vec<u32>) {
     let (mut snapshot, mut holders) = (Snapshot::default(), Vec::new());
     for process in node.split(',') {
         let words: Vec<&str> = process.split_whitespace().collect();
@@ -45,6 +45,12 @@ fn outcome(mut search: Search, node: &str) -> String {
         snapshot.named.extend(has("named").then_some(pid));
         holders.extend((has("holds") || has("named")).then_some(pid));
     }
+    (snapshot, holders)
+}
+
+/// Returns what was ended, and then what was left with the counters.
+fn outcome(mut search: Search, node: &str) -> String {
+    let (mut snapshot, mut holders) = parse(node);
     for _ in 0..100 {
         match search.next(&snapshot) {
             Next::Test => search.tests.push(Some(!holders.is_empty())),
@@ -228,4 +234,38 @@ fn one_test_decides_only_where_it_cannot_mislead() {
         };
         assert_eq!(search.next(&snapshot), expected, "{library} {search:?}");
     }
+}
+
+#[test]
+fn a_search_that_runs_out_of_time_calls_the_counters_free_only_if_it_has_seen_that() {
+    let (snapshot, _) = parse("1 sleep, 101 a ncu, 102 b ncu, 7 other gpu outside");
+    let kept = Next::Kept(vec![101, 102]);
+    for (tests, may_test, expected) in [
+        (vec![], true, &kept),
+        (vec![Some(true)], true, &kept),
+        (vec![Some(false)], true, &Next::Done),
+        (vec![], false, &Next::Done),
+    ] {
+        let search = Search {
+            tests,
+            may_test,
+            ..at_the_end()
+        };
+        assert_eq!(search.give_up(&snapshot), *expected, "{search:?}");
+    }
+}
+
+#[test]
+fn a_named_holder_is_noted_and_a_test_that_did_not_run_tells_nothing() {
+    let gpus = [GpuObservation {
+        holder: HolderQuery::Held { pid: 101 },
+        ..GpuObservation::default()
+    }];
+    let (mut snapshot, mut search) = (Snapshot::default(), at_the_end());
+    snapshot.narrow_to(&gpus);
+    assert_eq!(snapshot.named, [101]);
+    for tested in [&gpus[..], &[GpuObservation::default()], &[]] {
+        search.tested(tested);
+    }
+    assert_eq!(search.tests, [Some(true), None, None]);
 }

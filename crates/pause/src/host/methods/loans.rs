@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gpuprof_diagnosis::{Code, Finding, GpuObservation, GpuProcess, HolderQuery};
+use gpuprof_diagnosis::{Code, Finding, GpuObservation};
 use gpuprof_probe::{Depth, Prober, since_boot};
 use gpuprof_session::claim::END_ALLOWANCE;
 use gpuprof_session::container::Container;
@@ -69,7 +69,7 @@ impl HostMethods {
         self.loan(pod)?;
         // Two searches at once would each take the other's test for a holder.
         let spared = self.spared.clone();
-        let _lock = blocking(move || spared.lock()).await.ok()?;
+        let _lock = blocking(move || spared.lock()).await;
         let (mut loan, is_last_resort) = (self.loan(pod)?, self.maker == Maker::LastResort);
         // After the agent's first search, the collectors may be starting.
         let search = self.search(&loan, is_last_resort || !loan.is_over);
@@ -117,7 +117,7 @@ impl HostMethods {
             let _lock = blocking(move || spared.lock()).await;
             let mut search = self.search(&loan, true);
             search.no_ncu_since_ticks = Some(0);
-            // One that was resumed in place may have the counters, and only fail to show that.
+            // One that was resumed in place may hold the counters without serving its metrics.
             if !starved.change.is_in_place() {
                 search.paused.push(starved.process);
             }
@@ -169,43 +169,27 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
         all.filter(|gpu| uuids.contains(&gpu.id())).collect()
     };
     let (limit, mut gpus) = (Instant::now() + SEARCH_LIMIT, None);
-    while Instant::now() < limit {
+    loop {
         let mut snapshot = Snapshot {
             users: machine.gpu_processes(),
             pod: pod::processes(pod),
             named: Vec::new(),
         };
-        if snapshot
-            .users
-            .iter()
-            .all(|it| snapshot.process(it.pid).is_none())
-        {
-            return None;
-        }
-        let seen: &[_] = gpus.get_or_insert_with(|| ask(Depth::Passive));
-        let is_near = |it: &GpuProcess| {
-            seen.iter()
-                .any(|gpu| it.may_have_open(gpu.information.minor))
+        // With none, the driver is left alone.
+        snapshot.suspects().next()?;
+        snapshot.narrow_to(gpus.get_or_insert_with(|| ask(Depth::Passive)));
+        let next = match Instant::now() < limit {
+            true => search.next(&snapshot),
+            false => search.give_up(&snapshot),
         };
-        snapshot.users.retain(|it| seen.is_empty() || is_near(it));
-        snapshot
-            .named
-            .extend(seen.iter().filter_map(|gpu| match gpu.holder {
-                HolderQuery::Held { pid } => Some(pid),
-                _ => None,
-            }));
-        match search.next(&snapshot) {
+        match next {
             Next::Done => return None,
             Next::Kept(pids) => return Some(kept(&snapshot, &pids)),
             Next::Test => {
                 if !search.tests.is_empty() {
                     std::thread::sleep(TEST_GAP);
                 }
-                let tested = gpus.insert(ask(Depth::Active));
-                let is_held = tested.iter().any(|gpu| gpu.counters().any_held());
-                let is_free =
-                    !tested.is_empty() && tested.iter().all(|it| it.counters().all_free());
-                search.tests.push((is_held || is_free).then_some(is_held));
+                search.tested(gpus.insert(ask(Depth::Active)));
             }
             Next::End(pids) => {
                 let is_same = |pid| {
@@ -220,7 +204,6 @@ fn carry_out(mut search: Search, pod: &RunProcesses, uuids: &[String]) -> Option
             }
         }
     }
-    None
 }
 
 fn kept(snapshot: &Snapshot, pids: &[u32]) -> Finding {
