@@ -3,6 +3,7 @@
 mod backend;
 mod capture;
 mod command;
+mod end;
 mod flags;
 mod hold;
 mod late;
@@ -28,7 +29,8 @@ use gpuprof_pause::obstacles::Obstacles;
 
 use self::backend::HostBackend;
 use self::command::UserCommand;
-use self::hold::{FAILED, Hold};
+use self::end::FAILED;
+use self::hold::Hold;
 use self::observer::HostObserver;
 use self::say::{report, say};
 use crate::answer::Answer;

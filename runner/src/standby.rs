@@ -17,6 +17,7 @@ mod folder;
 mod helper;
 mod launch;
 mod reaper;
+mod refusals;
 mod work;
 
 use std::ffi::OsString;

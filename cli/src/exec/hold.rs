@@ -12,10 +12,9 @@ use gpuprof_session::claim::Answer;
 use tokio::runtime::Runtime;
 
 use super::backend::HostBackend;
+use super::end::FAILED;
 use super::running::request_to_stop;
 use super::say::{report, say};
-
-pub const FAILED: u8 = 1;
 
 pub struct Hold {
     pub driver: Driver,

@@ -11,11 +11,12 @@ use rustix::process::{getpid, set_child_subreaper};
 
 use super::capture::Capture;
 use super::command::UserCommand;
+use super::end::{End, FAILED};
 use super::flags::NcuFlags;
-use super::hold::{FAILED, Hold};
+use super::hold::Hold;
 use super::late::Late;
 use super::say::{report, say};
-use super::supervise::{End, Supervisor};
+use super::supervise::Supervisor;
 
 /// Returns the exit code, or none if the command must run with the pause first.
 pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> Result<Option<u8>> {
@@ -50,7 +51,7 @@ pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> R
     .wait();
     // The lock stays as it is until the command's processes are gone.
     let end = finish(hold, &run, end)?;
-    if end.had_counters || !end.by_itself {
+    if !end.never_profiled() {
         return Ok(Some(end.code));
     }
     if late.met_busy_counters() {
@@ -73,11 +74,6 @@ pub fn pausing_late(hold: &mut Hold, command: &UserCommand, idle: Duration) -> R
 /// Returns the exit code, or none if nothing needs a pause. Then the command has not run.
 pub fn pausing_first(hold: &mut Hold, command: &UserCommand) -> Result<Option<u8>> {
     let run = own_run()?;
-    let not_run = |code| End {
-        code,
-        by_itself: true,
-        had_counters: false,
-    };
     let end = match hold.pause(&run) {
         Ok(_) if hold.driver.machine.record().is_none() => return Ok(None),
         Ok(limit) => (|| {
@@ -93,10 +89,10 @@ pub fn pausing_first(hold: &mut Hold, command: &UserCommand) -> Result<Option<u8
                     hold,
                 }
                 .wait(),
-                Err(code) => Ok(not_run(code)),
+                Err(code) => Ok(End::not_run(code)),
             }
         })(),
-        Err(code) => Ok(not_run(code)),
+        Err(code) => Ok(End::not_run(code)),
     };
     Ok(Some(finish(hold, &run, end)?.code))
 }
@@ -128,18 +124,10 @@ fn adopt_orphans() -> Result<()> {
 
 /// Ends the run's processes and restores, also after an error of ours.
 fn finish(hold: &mut Hold, run: &str, end: Result<End>) -> Result<End> {
-    let mut end = end.unwrap_or_else(|error| {
+    let end = end.unwrap_or_else(|error| {
         say(&format!("{error:#}"));
-        End {
-            code: FAILED,
-            by_itself: false,
-            had_counters: false,
-        }
+        End::OUR_FAULT
     });
     hold.driver.machine.leave(run, end.by_itself);
-    let all_back = hold.release()?;
-    if end.code == 0 && !all_back {
-        end.code = FAILED;
-    }
-    Ok(end)
+    Ok(end.after_restore(hold.release()?))
 }

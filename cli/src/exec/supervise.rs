@@ -3,19 +3,18 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use gpuprof_diagnosis::{Code, Finding};
+use gpuprof_diagnosis::Finding;
 use gpuprof_injection::stranded;
 use gpuprof_probe::since_boot;
 use signal_hook::consts::SIGTERM;
 
 use super::capture::{Capture, Effect, Observed, timed_out};
-use super::hold::{FAILED, Hold};
+use super::end::End;
+use super::hold::Hold;
 use super::late::Late;
 use super::running::Running;
 use super::say::{report, say};
 
-/// As `timeout` exits.
-const TIMED_OUT: u8 = 124;
 /// How often the lock and ncu's output are looked at.
 const POLL: Duration = Duration::from_millis(20);
 
@@ -27,16 +26,9 @@ pub struct Supervisor<'a> {
     pub late: Option<&'a mut Late>,
 }
 
-pub struct End {
-    pub code: u8,
-    /// Nobody told it to end.
-    pub by_itself: bool,
-    pub had_counters: bool,
-}
-
 impl Supervisor<'_> {
     pub fn wait(mut self) -> Result<End> {
-        let (mut our_code, mut watch) = (None, stranded::Watch::default());
+        let (mut stopped_for, mut watch) = (None, stranded::Watch::default());
         let code = loop {
             if let Some(code) = self.running.poll()? {
                 break Some(code);
@@ -45,12 +37,12 @@ impl Supervisor<'_> {
             let cause = match self.next_effect()? {
                 Some(Effect::Kill) => break None,
                 Some(effect) => self.carry_out(effect)?,
-                None => (our_code.is_none() && watch.has_found_one())
+                None => (stopped_for.is_none() && watch.has_found_one())
                     .then(gpuprof_diagnosis::injection::stranded),
             };
             if let Some(cause) = cause {
-                our_code = Some(exit_code(&cause));
                 report(&cause);
+                stopped_for = Some(cause.code);
                 self.capture.ending(since_boot());
                 self.running.signal(SIGTERM);
             }
@@ -58,11 +50,13 @@ impl Supervisor<'_> {
             self.running.wait(&self.hold.backend.signals, wait);
         };
         self.late.iter_mut().for_each(|late| late.relay_the_rest());
-        Ok(End {
-            code: our_code.or(code).unwrap_or(TIMED_OUT),
-            by_itself: code.is_some() && !self.running.signalled,
-            had_counters: self.capture.has_opened(),
-        })
+        let (signalled, had_counters) = (self.running.signalled, self.capture.has_opened());
+        Ok(End::new(
+            code,
+            stopped_for.as_ref(),
+            signalled,
+            had_counters,
+        ))
     }
 
     fn next_effect(&mut self) -> Result<Option<Effect>> {
@@ -130,13 +124,5 @@ impl Supervisor<'_> {
         self.capture.parked(since_boot());
         self.hold.park(self.run);
         Ok(true)
-    }
-}
-
-fn exit_code(cause: &Finding) -> u8 {
-    if cause.code == Code::TIMED_OUT {
-        TIMED_OUT
-    } else {
-        FAILED
     }
 }

@@ -11,9 +11,9 @@ use kube::api::ListParams;
 use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 
-use super::decide::observed::{Attached, Earlier};
+use super::decide::earlier::{self, Earlier};
+use super::decide::observed::Attached;
 use super::members::Candidate;
-use super::placement::fit::needs_of;
 use crate::api::PARALLEL_REQUESTS;
 use crate::caches::Caches;
 use crate::config::Config;
@@ -138,32 +138,7 @@ async fn read_pods(
 
 /// The sessions that came before this one, and still wait for their turn.
 fn earlier(caches: &Caches, session: &ProfilingSession) -> Vec<Earlier> {
-    let place = |it: &ProfilingSession| {
-        let turn = it.status.as_ref().and_then(|it| it.turn);
-        (it.creation_timestamp(), turn.map(|it| it.arrival), it.uid())
-    };
-    let waits = |it: &ProfilingSession| {
-        let is_pending = it
-            .status
-            .iter()
-            .any(|it| it.phase == Phase::Pending && !it.members.is_empty());
-        is_pending && place(it) < place(session)
-    };
-    let found = caches
-        .sessions
-        .state_filter(|it| it.0.as_ref().is_ok_and(waits));
-    let digest = |other: &ProfilingSession| {
-        let members = Vec::from_iter(other.status.iter().flat_map(|it| &it.members));
-        let together = members.len() > 1 && needs_of(&other.spec).counters;
-        let waiting = || members.iter().filter(|it| it.phase == Phase::Pending);
-        Earlier {
-            name: other.name_any(),
-            pods: waiting().map(|it| it.uid.clone()).collect(),
-            paused_together: waiting()
-                .filter_map(|it| it.node.clone())
-                .filter(|_| together)
-                .collect(),
-        }
-    };
-    found.iter().flat_map(|it| &it.0).map(digest).collect()
+    let waits = |it: &ProfilingSession| earlier::waits_before(it, session);
+    let found = (caches.sessions).state_filter(|it| it.0.as_ref().is_ok_and(waits));
+    found.iter().flat_map(|it| &it.0).map(Earlier::of).collect()
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 pub mod cleanup;
+pub mod earlier;
 pub mod ending;
 mod follow;
 pub mod observed;

@@ -134,3 +134,18 @@ fn name(path: &Path) -> &str {
         .and_then(|it| it.to_str())
         .unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_preloaded_libraries_need_no_particular_glibc_and_no_libgcc() {
+        for library in [LOOPBACK_LIBRARY, GUARD_LIBRARY] {
+            // Linked against a glibc before 2.34, it names the first version that arm64 had.
+            let text = String::from_utf8_lossy(library).replace("GLIBC_2.17\0", "");
+            assert!(text.contains("libdl.so.2"));
+            assert!(!text.contains("GLIBC_") && !text.contains("libgcc"));
+        }
+    }
+}

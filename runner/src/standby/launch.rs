@@ -142,7 +142,7 @@ fn try_launch(folder: &Folder) -> Result<Launched> {
     })
 }
 
-/// Is the process that nsys launches. Its session lasts as long as this does.
+/// The placeholder that nsys launches. Its session lasts as long as this does.
 pub fn hold_place(volume: &Path) -> Result<()> {
     let folder = Folder::new(volume);
     let draft = folder.file("placeholder.draft");

@@ -1,6 +1,5 @@
 //! Does an armed pod's slow work with nsys, one piece at a time.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command};
@@ -21,18 +20,15 @@ use procfs::process::Process;
 use super::family;
 use super::folder::Folder;
 use super::launch::Verdict;
+use super::refusals::{self, UVM_TOOLS, failed};
 use crate::{gpu, log, memory, pack, secrets, tool};
 
 const TITLE: &str = "Nsight Systems";
 const COMMAND_LOG: &str = "command.log";
 const POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_millis(200);
-/// What the container's memory limit must leave before a capture, and while its report is written.
-const ROOM_TO_BEGIN: u64 = 256 << 20;
+/// What the container's memory limit must leave while a report is written.
 const ROOM_TO_GO_ON: u64 = 96 << 20;
-/// From this release on, a program dies of SIGSEGV at its second capture unless it can open this device.
-const NEEDS_UVM_TOOLS: Release = Release::new(2025, 2, 0);
-const UVM_TOOLS: &str = "/dev/nvidia-uvm-tools";
 
 pub struct Worker {
     folder: Folder,
@@ -104,14 +100,7 @@ impl Worker {
 
     fn check(&mut self, window: &Window, gpus: &[String]) -> Result<Done, Finding> {
         let (resident, files) = (self.resident()?, self.folder.capture());
-        match resident.state().map_err(cause)? {
-            ResidentState::OnStandby => {}
-            ResidentState::Gone => return Err(off_standby("nsys lists its session no more")),
-            _ => return Err(failed("nsys is still busy with an earlier capture")),
-        }
-        if let Some(room) = memory::room().filter(|room| *room < ROOM_TO_BEGIN) {
-            return Err(short_of_memory(room));
-        }
+        refusals::before_rehearsal(resident.state().map_err(cause)?, memory::room())?;
         files.make_tmp().map_err(failed)?;
         let release = match self.release {
             Some(release) => release,
@@ -122,24 +111,10 @@ impl Worker {
             }
         };
         self.release = Some(release);
-        if release >= NEEDS_UVM_TOOLS
-            && let Err(error) = File::options().read(true).write(true).open(UVM_TOOLS)
-        {
-            let summary =
-                format!("nsys {release} can crash a program that cannot open {UVM_TOOLS}.");
-            return Err(
-                Finding::new(Code::GPU_DEVICES_MISSING, summary).with_evidence(error.to_string())
-            );
-        }
-        let visible = gpu::gpu_devices(Path::new("/dev")).len();
-        let given = BTreeSet::from_iter(gpus).len();
-        if window.gpu_metrics && visible > given {
-            let summary = "GPU metrics would take the counters of GPUs that the pod was not given.";
-            return Err(Finding::new(Code::GPU_NOT_SELECTABLE, summary)
-                .with_evidence(format!(
-                    "the container sees {visible} GPUs, and was given {given}"
-                ))
-                .with_fix("Capture without GPU metrics, or run the container unprivileged."));
+        let uvm_tools = File::options().read(true).write(true).open(UVM_TOOLS);
+        refusals::for_uvm_tools(release, uvm_tools.err())?;
+        if window.gpu_metrics {
+            refusals::for_gpu_metrics(gpu::gpu_devices(Path::new("/dev")).len(), gpus)?;
         }
         let options = NsysOptions {
             gpu_metrics: Some(window.gpu_metrics),
@@ -296,15 +271,6 @@ fn no_daemon() -> Finding {
 
 fn cause(error: Error) -> Finding {
     error.cause(TITLE)
-}
-
-fn failed(why: impl ToString) -> Finding {
-    Finding::new(
-        Code::UNKNOWN_PROFILER_ERROR,
-        "Nsight Systems could not record the window. The program runs on.",
-    )
-    .with_evidence(cut(why.to_string().trim(), 1000))
-    .with_fix("Capture again. If that fails too, restart the pod when that suits you.")
 }
 
 /// The cause that nsys's output names, if it is a known one.

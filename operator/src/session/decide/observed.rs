@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::core::Status;
 use serde_json::Value;
 
+use super::earlier::Earlier;
 use super::restore::Search;
 use crate::objects::run_of;
 use crate::session::members::Candidate;
@@ -56,15 +57,6 @@ pub struct Attached {
     /// Filled only while the session waits for its turn.
     pub earlier: Vec<Earlier>,
     pub max_paused_nodes: usize,
-}
-
-/// A session that came first, and also waits for its turn.
-pub struct Earlier {
-    pub name: String,
-    /// The UIDs of its pods.
-    pub pods: BTreeSet<String>,
-    /// Its nodes, if it has several members that need the counters.
-    pub paused_together: BTreeSet<String>,
 }
 
 /// A node, a pod's UID, and that pod's grant.

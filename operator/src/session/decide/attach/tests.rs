@@ -4,7 +4,8 @@ use gpuprof_crds::{Artifact, MAX_MEMBERS, ProfilingSession, ProfilingSessionStat
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::session::decide::observed::{Attached, Earlier, Observed};
+use crate::session::decide::earlier::Earlier;
+use crate::session::decide::observed::{Attached, Observed};
 use crate::session::members::Candidate;
 use crate::session::members::tests::pod;
 use crate::session::status::with_conditions;
