@@ -281,7 +281,6 @@ impl CaptureMachine {
         }
         let open = Request::Open {
             seconds: self.turn_limit.as_secs(),
-            tells_progress: true,
         };
         // An armed pod answers once nsys records.
         let starting = status

@@ -145,15 +145,9 @@ impl Runner {
                 let recording = Recording::behind_lock(seconds, &self.plan, self.counts);
                 (State::Starting(order, recording), Effect::Start { order })
             }
-            (
-                Request::Open {
-                    seconds,
-                    tells_progress,
-                },
-                &State::Ready(offered),
-            ) => {
-                let recording = Recording::behind_lock(seconds, &self.plan, self.counts)
-                    .without_lock(tells_progress, now);
+            (Request::Open { seconds }, &State::Ready(offered)) => {
+                let recording =
+                    Recording::behind_lock(seconds, &self.plan, self.counts).without_lock(now);
                 let order = match offered {
                     Order::PauseLate => Order::PauseFirst,
                     other => other,

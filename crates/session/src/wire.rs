@@ -224,9 +224,6 @@ pub enum Request {
     /// The counters are free for this long: let go of the lock, or start the profiler without it.
     Open {
         seconds: u64,
-        /// Whether the agent takes a new `Profiling` when the count of launches has risen.
-        #[serde(default)]
-        tells_progress: bool,
     },
     Stop,
     /// Check and summarise the report.
@@ -291,8 +288,9 @@ mod tests {
         );
     }
 
+    /// A session that runs during an upgrade keeps its runner.
     #[test]
-    fn a_runner_or_an_agent_that_knows_no_lock_pauses_first() {
+    fn the_first_releases_runner_has_its_pause_first() {
         let ready = decode(b"{\"name\":\"Ready\",\"tool\":\"1\"}\n").unwrap();
         assert!(matches!(
             ready,
@@ -303,14 +301,6 @@ mod tests {
         ));
         let profiling: Stage = decode(b"{\"name\":\"Profiling\"}\n").unwrap();
         assert!(profiling.is_running());
-        let open = decode(b"{\"name\":\"Open\",\"seconds\":5}\n").unwrap();
-        assert!(matches!(
-            open,
-            Request::Open {
-                tells_progress: false,
-                ..
-            }
-        ));
     }
 
     #[test]

@@ -171,10 +171,7 @@ impl Gate {
             gpus,
             secrets,
         })? {
-            Stage::Ready { .. } => self.ask(&Request::Open {
-                seconds: 3600,
-                tells_progress: true,
-            }),
+            Stage::Ready { .. } => self.ask(&Request::Open { seconds: 3600 }),
             other => Ok(other),
         }
     }

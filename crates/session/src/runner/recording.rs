@@ -91,8 +91,8 @@ impl Recording {
     }
 
     /// The same, but with the counters from `now` to its end.
-    pub fn without_lock(mut self, tells_progress: bool, now: Duration) -> Self {
-        self.open(self.length, tells_progress, now);
+    pub fn without_lock(mut self, now: Duration) -> Self {
+        self.open(self.length, now);
         self.lock = Lock::Unused;
         self
     }
@@ -140,14 +140,13 @@ impl Recording {
                 return self.end_leftovers(now + grace);
             }
             Event::Request(Request::Stop) => self.stop(Some(Stopped::Asked), now + grace),
-            Event::Request(Request::Open {
-                seconds,
-                tells_progress,
-            }) if self.lock == (Lock::Ours { wanted: true }) => {
+            Event::Request(Request::Open { seconds })
+                if self.lock == (Lock::Ours { wanted: true }) =>
+            {
                 if self.owes_a_turn() {
                     self.done_at = Some(now + CATCH_UP);
                 }
-                self.open(Duration::from_secs(seconds), tells_progress, now);
+                self.open(Duration::from_secs(seconds), now);
                 effects.extend([Effect::Unlock, self.announce(now)]);
             }
             Event::Locked if self.lock == Lock::Open => {
@@ -200,7 +199,7 @@ impl Recording {
             && self.load == Some(LoadEnd::EndedRun(Some(0)))
     }
 
-    fn open(&mut self, turn_length: Duration, tells_progress: bool, now: Duration) {
+    fn open(&mut self, turn_length: Duration, now: Duration) {
         let lock = if self.takes_turns {
             Lock::Open
         } else {
@@ -209,7 +208,7 @@ impl Recording {
         (self.lock, self.turn) = (lock, self.turn.saturating_add(1));
         self.deadline.get_or_insert(now.saturating_add(self.length));
         self.turn_deadline = Some(now.saturating_add(turn_length));
-        self.told = tells_progress.then_some((self.pace.launches(), now));
+        self.told = Some((self.pace.launches(), now));
         self.pace.opened(now);
     }
 

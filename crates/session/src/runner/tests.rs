@@ -45,10 +45,7 @@ fn checked() -> Event {
 }
 
 fn open(seconds: u64) -> Event {
-    Event::Request(Request::Open {
-        seconds,
-        tells_progress: true,
-    })
+    Event::Request(Request::Open { seconds })
 }
 
 fn look(launches: u64) -> Look {

@@ -10,12 +10,7 @@ fn attach(session: &str, gpu_metrics: bool) -> Event {
 }
 
 fn event(word: &str) -> Event {
-    let open = |seconds| {
-        Event::Request(Request::Open {
-            seconds,
-            tells_progress: true,
-        })
-    };
+    let open = |seconds| Event::Request(Request::Open { seconds });
     match word {
         "attach" => attach("a", false),
         "attach-metrics" => attach("a", true),

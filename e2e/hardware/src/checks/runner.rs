@@ -88,7 +88,6 @@ impl Session {
     fn let_profile(&mut self) -> Result<()> {
         self.send(&Request::Open {
             seconds: LONG.as_secs(),
-            tells_progress: false,
         })
     }
 

@@ -73,10 +73,7 @@ fn capture(release: &str, profiler: Value, script: &str, load: &str) -> Result<C
         Ok(UnixStream::connect(file(SOCKET))?)
     })?;
     let log = || fs::read_to_string(file(FileKind::Log.file_name())).unwrap_or_default();
-    let open = || Request::Open {
-        seconds: 300,
-        tells_progress: false,
-    };
+    let open = || Request::Open { seconds: 300 };
     let mut lines = BufReader::new(gate.try_clone()?).lines();
     let outcome = loop {
         let line = lines.next().context("the runner has gone")?? + "\n";

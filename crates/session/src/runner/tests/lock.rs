@@ -22,10 +22,6 @@ fn event(words: &[&str]) -> Event {
         }),
         "begin" => Event::Request(Request::Begin { seconds: number() }),
         "open" => open(number()),
-        "open-quietly" => Event::Request(Request::Open {
-            seconds: number(),
-            tells_progress: false,
-        }),
         "started" => Event::Started,
         "locked" => Event::Locked,
         "stop" => STOP,
@@ -243,11 +239,6 @@ fn only_busy_counters_before_the_first_turn_make_it_run_again_and_only_once() {
     );
     follows("CAPTURING; 1001 exits-busy -> ended None");
     follows("LOADING; 1 stop -> stop; 2 exits-busy -> ended Some(Asked)");
-}
-
-#[test]
-fn an_agent_that_takes_no_counts_hears_of_none() {
-    follows("0 open-quietly 600 -> start PauseFirst; 0 started -> profiling 1 at 0; 5 tick 7 ->");
 }
 
 #[test]
