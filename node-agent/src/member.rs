@@ -7,7 +7,7 @@ mod files;
 mod gate;
 mod inspect;
 mod jobs;
-mod manual;
+mod loan;
 pub mod pod;
 
 use std::pin::pin;

@@ -4,7 +4,7 @@
 //! the user out of kubectl too. It also knows no proxy, private authority or client without a secret.
 
 mod issuer;
-mod store;
+mod kubeconfig;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 
 use crate::output;
-use store::{Settings, Store};
+use kubeconfig::{LockedKubeconfig, Settings};
 
 /// For the request's way, and for clocks that differ.
 const MARGIN_SECONDS: f64 = 10.0;
@@ -68,20 +68,20 @@ impl Login {
     }
 
     async fn refresh(&mut self) -> Result<()> {
-        let store = match &self.file {
-            Some(file) => Some(Store::lock(file, &self.user).await),
+        let kubeconfig = match &self.file {
+            Some(file) => Some(LockedKubeconfig::lock(file, &self.user).await),
             None => None,
         };
         // kubectl or another gpuprof may have used our refresh token up meanwhile.
-        if let Some(Ok(store)) = &store {
-            self.settings = store.settings.clone();
+        if let Some(Ok(kubeconfig)) = &kubeconfig {
+            self.settings = kubeconfig.settings.clone();
             if is_current(&self.settings) {
                 return Ok(());
             }
         }
         let tokens = issuer::refresh(&self.settings).await?;
         self.settings.extend(tokens);
-        if let Some(Err(error)) = store.map(|store| store?.save(&self.settings)) {
+        if let Some(Err(error)) = kubeconfig.map(|kubeconfig| kubeconfig?.save(&self.settings)) {
             let file = self.file.take().unwrap_or_default();
             output::warn(&format!(
                 "The new OIDC tokens cannot be saved in {} ({error:#}), so you may have to log in again.",

@@ -43,7 +43,7 @@ enum State {
     /// The runner was asked to start the profiler behind its lock.
     Beginning,
     /// The program runs, and nothing of it waits for the counters.
-    Locked,
+    Parked,
     Claiming,
     NotingClocks,
     /// An armed pod waits for the other members, since then.
@@ -122,7 +122,7 @@ impl CaptureMachine {
         let (state, effects) = match (std::mem::replace(&mut self.state, New), event) {
             (New, Event::Runner(runner)) => self.begin(&runner.stage, now, status),
             (
-                state @ (Beginning | Locked | Claiming | Opening { .. } | Profiling { .. }),
+                state @ (Beginning | Parked | Claiming | Opening { .. } | Profiling { .. }),
                 Event::Runner(runner),
             ) => self.follow(state, &runner.stage, now, status),
 
@@ -164,7 +164,7 @@ impl CaptureMachine {
             {
                 fail(cause)
             }
-            (Locked | Claiming | NotingClocks, Event::Revoked(cause)) if self.may_be_running => {
+            (Parked | Claiming | NotingClocks, Event::Revoked(cause)) if self.may_be_running => {
                 first(park(status), self.stop(cause, now))
             }
             (Claiming | NotingClocks, Event::Revoked(cause)) => fail(cause),
@@ -177,18 +177,18 @@ impl CaptureMachine {
             (Profiling { .. }, Event::Revoked(cause)) => self.stop(cause, now),
 
             (Beginning | Opening { .. }, Event::Timeout) => fail(silent()),
-            (Locked | Claiming | Profiling { .. }, Event::Timeout) => {
+            (Parked | Claiming | Profiling { .. }, Event::Timeout) => {
                 let cause = outcome::timed_out(self.ending.limit, &self.grant);
                 fail(self.ending.blame_budget(cause))
             }
             (
-                Beginning | Locked | Claiming | NotingClocks | Opening { .. } | Profiling { .. },
+                Beginning | Parked | Claiming | NotingClocks | Opening { .. } | Profiling { .. },
                 Event::Failed(cause),
             ) => fail(cause),
 
             (Stopping { cause, until }, Event::Runner(runner)) => match runner.stage {
                 // A stop is not over until the profiler is gone, but its hold can be.
-                Stage::Locked { .. } => (
+                Stage::Parked { .. } => (
                     Stopping { cause, until },
                     vec![park(status), Job::Listen.until(until)],
                 ),

@@ -8,7 +8,7 @@ pub mod claim;
 pub mod container;
 pub mod json;
 #[cfg(feature = "agent")]
-mod manual;
+mod loan;
 #[cfg(feature = "agent")]
 pub mod member;
 #[cfg_attr(not(feature = "agent"), allow(dead_code))]

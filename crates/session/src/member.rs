@@ -14,7 +14,7 @@ use gpuprof_crds::{Grant, RunPhase, RunStatus};
 use gpuprof_diagnosis::{Code, Finding};
 
 use crate::capture::{CaptureMachine, PACK_TIMEOUT};
-use crate::manual::ManualMachine;
+use crate::loan::LoanMachine;
 use crate::outcome::{self, gate_failed, refusal, silent};
 use crate::profiler::Needs;
 use crate::standby;
@@ -69,7 +69,7 @@ enum State {
     AwaitingCopy,
     Dismissing,
     /// A member with no runner goes through none of the others.
-    Manual(Box<ManualMachine>),
+    Manual(Box<LoanMachine>),
 }
 
 impl Member {
@@ -91,7 +91,7 @@ impl Member {
             member.status.attached.get_or_insert_default();
             member.status.trace_only = member.grant.trace_only;
             if Needs::granted(&member.grant).report.is_none() {
-                let (manual, job) = ManualMachine::new(member.grant.clone(), &mut member.status);
+                let (manual, job) = LoanMachine::new(member.grant.clone(), &mut member.status);
                 member.state = State::Manual(Box::new(manual));
                 return (member, job);
             }
@@ -390,7 +390,7 @@ fn rank(stage: &Stage) -> (u8, u32, u8, u64) {
         } => (2, 0, 3, 0),
         Stage::Ready { .. } => (1, 0, 0, 0),
         Stage::Profiling { turn, launches } => (2, turn, 0, launches.done),
-        Stage::Locked {
+        Stage::Parked {
             turn,
             wanted,
             launches,

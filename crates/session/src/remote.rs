@@ -11,15 +11,15 @@ const STORES: &str = "s3 gcs hdfs lakefs minio bucket sftp database db postgres 
     mongo mongodb cassandra clickhouse snowflake bigquery dynamodb elasticsearch opensearch neo4j milvus qdrant \
     weaviate pinecone redis valkey memcached queue broker amqp rabbitmq kafka nats pulsar mqtt sqs kinesis pubsub \
     servicebus wandb mlflow comet neptune clearml";
-/// A URL of any other scheme is taken for a store's, known or not.
+/// A URL of any other scheme is taken for a data service's, known or not.
 const PLAIN_SCHEMES: &str = "http https ws wss tcp udp dns file sqlite unix ipc inproc env hf ngc git ssh docker \
     kubernetes spiffe ray";
-/// The last word of a setting that leads to a store.
+/// The last word of a setting that leads to a data service.
 const PLACES: &str = "url urls uri dsn host hosts hostname addr address endpoint endpoints server servers brokers \
     name queue topic subscription";
 /// The last word of one that opens it.
 const KEYS: &str = "pass key token secret";
-/// The ends of the names of any store's credentials, of cloud identities, and of settings that follow no rule. A
+/// The ends of the names of any data service's credentials, of cloud identities, and of settings that follow no rule. A
 /// vault may hand out any credentials.
 const SETTINGS: &str = "password passwd credentials connection_string access_key access_key_id aws_role_arn \
     aws_shared_credentials_file aws_container_credentials_full_uri azure_client_id azure_storage_key \

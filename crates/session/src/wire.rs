@@ -66,7 +66,7 @@ pub enum Stage {
         order: Order,
     },
     /// The program runs behind the profiler's lock, which the runner holds. It takes turns with `Profiling`.
-    Locked {
+    Parked {
         /// How often it has had the counters so far.
         turn: u32,
         /// Whether a launch waits at the lock.
@@ -93,7 +93,7 @@ pub enum Stage {
 impl Stage {
     /// Whether the profiler and its program are alive.
     pub fn is_running(&self) -> bool {
-        matches!(self, Self::Locked { .. } | Self::Profiling { .. })
+        matches!(self, Self::Parked { .. } | Self::Profiling { .. })
     }
 }
 

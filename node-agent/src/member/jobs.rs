@@ -47,10 +47,10 @@ impl Jobs {
                 });
             }
             Job::NoteClocks(gpus) => pod.node.clocks.note(&pod.uid, &gpus).await?,
-            Job::InspectContainer => return manual::container(pod, &self.inspected).await,
-            Job::Lend { gpus, limit } => manual::lend(pod, gpus, limit).await?,
-            Job::RecallLoan => return manual::recall(pod),
-            Job::EndLoan => manual::end_loan(pod).await?,
+            Job::InspectContainer => return loan::container(pod, &self.inspected).await,
+            Job::Lend { gpus, limit } => loan::lend(pod, gpus, limit).await?,
+            Job::RecallLoan => return loan::recall(pod),
+            Job::EndLoan => loan::end_loan(pod).await?,
             Job::Fetch(file) => {
                 self.gate()?
                     .send(&Request::Send { kind: file.kind })

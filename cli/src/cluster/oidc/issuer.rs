@@ -13,7 +13,7 @@ use serde_json::Value;
 use url::form_urlencoded::{Serializer, byte_serialize};
 use url::{Position, Url};
 
-use super::store::Settings;
+use super::kubeconfig::Settings;
 use crate::cluster::{kubeconfig, transport};
 
 /// Returns the settings that have changed.

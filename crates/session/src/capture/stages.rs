@@ -40,7 +40,7 @@ impl CaptureMachine {
                 self.pause_first.get_or_insert(PauseFirst::NoLock);
                 self.claim(now, status)
             }
-            Stage::Locked {
+            Stage::Parked {
                 turn,
                 wanted,
                 launches,
@@ -81,8 +81,8 @@ impl CaptureMachine {
         let has_begun = status.progress.is_some() && self.pause_first.is_none();
         match (state, stage) {
             (
-                Beginning | Locked | Profiling { .. },
-                &Stage::Locked {
+                Beginning | Parked | Profiling { .. },
+                &Stage::Parked {
                     wanted, launches, ..
                 },
             ) if self.pause_first.is_none() => self.lock(wanted, launches, now, status),
@@ -107,7 +107,7 @@ impl CaptureMachine {
                 self.open(now, status)
             }
             (
-                Locked | Claiming,
+                Parked | Claiming,
                 Stage::Ready {
                     order: Order::Again,
                     ..
@@ -118,7 +118,7 @@ impl CaptureMachine {
                 self.ending.stopped_for = stop;
                 self.release(stage, now, status)
             }
-            (Locked | Claiming, Stage::Ended { outcome }) if is_locked && has_begun => {
+            (Parked | Claiming, Stage::Ended { outcome }) if is_locked && has_begun => {
                 // Only a launch that waits for the counters has a cause.
                 if outcome.stopped == Some(Stopped::Deadline) {
                     let late =
@@ -127,7 +127,7 @@ impl CaptureMachine {
                 }
                 self.release(stage, now, status)
             }
-            (Locked | Claiming, _) => fail(gate_failed("the runner left the gate unasked")),
+            (Parked | Claiming, _) => fail(gate_failed("the runner left the gate unasked")),
             _ => fail(refusal(stage)),
         }
     }
@@ -157,9 +157,9 @@ impl CaptureMachine {
             true => self.claim(now, status),
             // The time limit is the capture's, and a program that is to run on has none.
             false if stage == CaptureStage::Over && !self.grant.stops_program => {
-                (State::Locked, vec![Job::Listen.start()])
+                (State::Parked, vec![Job::Listen.start()])
             }
-            false => (State::Locked, vec![self.listen()]),
+            false => (State::Parked, vec![self.listen()]),
         };
         first(park(status), next)
     }

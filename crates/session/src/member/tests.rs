@@ -2,8 +2,8 @@
 
 mod armed;
 mod events;
+mod loan;
 mod lock;
-mod manual;
 
 use gpuprof_diagnosis::RunFacts;
 

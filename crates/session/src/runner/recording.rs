@@ -116,7 +116,7 @@ impl Recording {
         };
         let turn = self.turn;
         match self.lock {
-            Lock::Ours { wanted } => Stage::Locked {
+            Lock::Ours { wanted } => Stage::Parked {
                 turn,
                 wanted,
                 launches,

@@ -94,7 +94,7 @@ impl Session {
     /// Whether a launch waits at the lock, once the runner has it after this turn. None if the profiler ends first.
     fn locked(&mut self, after: u32) -> Result<Option<bool>> {
         self.until(|stage| match stage {
-            Stage::Locked { turn, wanted, .. } if turn == after && (wanted || turn > 0) => {
+            Stage::Parked { turn, wanted, .. } if turn == after && (wanted || turn > 0) => {
                 Some(Some(wanted))
             }
             Stage::Ended { .. } | Stage::Ready { .. } => Some(None),

@@ -88,12 +88,12 @@ fn capture(release: &str, profiler: Value, script: &str, load: &str) -> Result<C
                 order: Order::PauseLate,
                 ..
             } => Request::Begin { seconds: 300 },
-            Stage::Locked { wanted: true, .. } => {
+            Stage::Parked { wanted: true, .. } => {
                 ensure!(log().contains("loaded the weights"), "{}", log());
                 exporter.take().map(|it| it.stop()).transpose()?;
                 open()
             }
-            Stage::Locked { .. } | Stage::Profiling { .. } => continue,
+            Stage::Parked { .. } | Stage::Profiling { .. } => continue,
             Stage::Ended { .. } => Request::Pack,
             Stage::Packed { outcome, .. } => break outcome,
             other => bail!("{release}: {other:?}\n{}", log()),

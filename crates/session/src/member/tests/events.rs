@@ -119,7 +119,7 @@ pub fn event(word: &str) -> Event {
             };
             runner(match name {
                 "profiling" => Stage::Profiling { turn, launches },
-                _ => Stage::Locked {
+                _ => Stage::Parked {
                     turn,
                     wanted,
                     launches,

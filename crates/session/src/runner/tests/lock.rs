@@ -40,12 +40,12 @@ fn event(words: &[&str]) -> Event {
 
 fn describe(effect: &Effect) -> String {
     match effect {
-        Effect::Announce(Stage::Locked {
+        Effect::Announce(Stage::Parked {
             turn,
             wanted: false,
             ..
         }) => format!("locked {turn}"),
-        Effect::Announce(Stage::Locked { turn, .. }) => format!("wanted {turn}"),
+        Effect::Announce(Stage::Parked { turn, .. }) => format!("wanted {turn}"),
         Effect::Announce(Stage::Profiling { turn, launches }) => {
             format!("profiling {turn} at {}", launches.done)
         }

@@ -14,7 +14,7 @@ use crate::yaml;
 pub type Settings = HashMap<String, String>;
 
 /// While it exists, no other gpuprof refreshes a token of this file.
-pub struct Store {
+pub struct LockedKubeconfig {
     file: File,
     path: PathBuf,
     user: String,
@@ -22,7 +22,7 @@ pub struct Store {
     pub settings: Settings,
 }
 
-impl Store {
+impl LockedKubeconfig {
     pub async fn lock(path: &Path, user: &str) -> Result<Self> {
         // A pipe, as from `--kubeconfig <(...)`, cannot be read again.
         ensure!(path.is_file(), "it is no plain file");

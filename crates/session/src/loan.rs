@@ -13,7 +13,7 @@ use crate::member::gpus::Allocation;
 use crate::member::protocol::{Effect, Event, Job};
 use crate::outcome;
 
-pub(crate) struct ManualMachine {
+pub(crate) struct LoanMachine {
     grant: Grant,
     state: State,
 }
@@ -35,7 +35,7 @@ enum State {
 
 type Transition = (State, Vec<Effect>);
 
-impl ManualMachine {
+impl LoanMachine {
     /// Also returns its first job. `status` is what the previous agent had published, if anything.
     pub fn new(grant: Grant, status: &mut RunStatus) -> (Self, Job) {
         status.tool = Some(ProfilingSessionStatus::MANUAL.into());
