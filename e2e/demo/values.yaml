@@ -7,7 +7,7 @@ policy:
   # No limit: the scenarios keep node1 paused for most of an hour.
   maxPausedSecondsPerHour: 3600
 agent:
-  probeIntervalSeconds: 2
+  probeIntervalSeconds: 4
 tools:
   # The nodes have the images already.
   preferOwn: false

@@ -91,7 +91,7 @@ impl TestProgram {
     /// Prints all its output at the end, so that it does not mix with another's, and returns it if it fails.
     fn failure(&self, filter: Option<&str>) -> Result<Option<String>> {
         // Most tests on simulated hosts wait more than they work.
-        let threads = std::thread::available_parallelism()?.get() + 1;
+        let threads = std::thread::available_parallelism()?.get() + 2;
         let threads = format!("--test-threads={threads}");
         let output = self.command(filter).arg(threads).output()?;
         let text = String::from_utf8_lossy(&output.stdout);

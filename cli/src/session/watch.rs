@@ -51,6 +51,8 @@ pub async fn until_all_over(
     all: &mut [Session],
     screen: &Screen,
 ) -> Result<()> {
+    // Each watch takes a socket, and a Mac allows 256 files unless it is asked for more.
+    rlimit::increase_nofile_limit(u64::MAX).ok();
     let unfinished = all.iter_mut().filter(|it| !is_over(it));
     let each = unfinished.map(async |session| {
         *session = until_over(sessions, session.clone(), screen).await?;

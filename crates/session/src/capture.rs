@@ -1,7 +1,7 @@
 //! The agent's side of one recording in a member, from the program's start to the verdict.
 //!
 //! Its member feeds it events, beginning with the runner's current stage. Behind ncu's lock the program
-//! takes turns: it is locked, claims the counters, profiles, and is locked again.
+//! takes turns: it is parked, claims the counters, profiles, and is parked again.
 
 mod files;
 mod stages;

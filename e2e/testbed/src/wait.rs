@@ -25,7 +25,7 @@ pub fn wait_until<T>(
             }
             Err(_) => std::thread::sleep(pause),
         }
-        pause = (pause * 2).min(Duration::from_millis(300));
+        pause = (pause * 2).min(Duration::from_millis(500));
     }
 }
 

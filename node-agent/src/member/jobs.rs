@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::gate::Gate;
 use super::pod::MemberPod;
-use super::{armed, files, inspect, manual};
+use super::{armed, files, inspect, loan};
 
 /// What one job leaves for the later ones.
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use gpuprof_diagnosis::{Code, Finding};
 use gpuprof_nsight::{Release, ResidentState};
+use gpuprof_session::outcome::cut;
 use gpuprof_session::standby::{off_standby, short_of_memory};
 
 /// What the container's memory limit must leave before a capture.

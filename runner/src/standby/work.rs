@@ -8,9 +8,8 @@ use std::thread::{self, sleep};
 use std::time::{Duration, UNIX_EPOCH};
 
 use gpuprof_crds::options::{Capture, NsysOptions};
-use gpuprof_diagnosis::{Code, Finding, is_warning};
+use gpuprof_diagnosis::{Finding, is_warning};
 use gpuprof_nsight::{Error, Release, Resident, ResidentState, Secrets};
-use gpuprof_session::outcome::cut;
 use gpuprof_session::plan::Plan;
 use gpuprof_session::profiler::Profiler;
 use gpuprof_session::standby::{Done, Work, off_standby, short_of_memory};

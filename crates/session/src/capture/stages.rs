@@ -77,7 +77,7 @@ impl CaptureMachine {
         status: &mut RunStatus,
     ) -> Transition {
         use State::*;
-        let (is_locked, is_first_turn) = (status.is_behind_lock(), self.began.is_none());
+        let (is_parked, is_first_turn) = (status.is_behind_lock(), self.began.is_none());
         let has_begun = status.progress.is_some() && self.pause_first.is_none();
         match (state, stage) {
             (
@@ -118,7 +118,7 @@ impl CaptureMachine {
                 self.ending.stopped_for = stop;
                 self.release(stage, now, status)
             }
-            (Parked | Claiming, Stage::Ended { outcome }) if is_locked && has_begun => {
+            (Parked | Claiming, Stage::Ended { outcome }) if is_parked && has_begun => {
                 // Only a launch that waits for the counters has a cause.
                 if outcome.stopped == Some(Stopped::Deadline) {
                     let late =

@@ -249,13 +249,11 @@ impl Bed {
         self.cluster.start_api_server()?;
         self.cluster.delete_all(&self.sessions_path())?;
         let namespace = format!("/api/v1/namespaces/{}", self.namespace);
-        // A scenario may have deleted it already.
-        if self
-            .cluster
-            .call("DELETE", &namespace, &Value::Null)
-            .is_ok()
-        {
-            self.cluster.delete_all(&format!("{namespace}/pods"))?;
+        self.cluster.delete_all(&format!("{namespace}/pods"))?;
+        match self.cluster.call("DELETE", &namespace, &Value::Null) {
+            // A scenario may have deleted it already.
+            Err(error) if !error.to_string().contains("gave 404") => return Err(error),
+            _ => {}
         }
         let node = self.node1();
         for unit in [Node::EXPORTER_UNIT, Node::UNKNOWN_HOLDER_UNIT] {
