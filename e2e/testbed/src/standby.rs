@@ -19,9 +19,10 @@ use crate::{Host, Run, build, wait_until};
 /// A container as the `restricted` level has it: its own PIDs, a read-only root, and unless `$2` is 0, no root.
 /// Its volume is at `/mnt`. The kernel's symbols are hidden, which nsys would read for each report.
 const CONTAINER: &str = r#"
-    mount --rbind "$1" /mnt && mount --bind /mnt/root-tmp /tmp && mount -t tmpfs shm /dev/shm || exit
+    mount --rbind "$1" /mnt || exit
     [ ! -e /proc/kallsyms ] || mount --bind /dev/null /proc/kallsyms
-    [ -z "$3" ] || mount --bind "$3" /mnt/nsys-on-standby
+    [ -z "$3" ] || mount --bind "$3" /mnt/nsys-on-standby || exit
+    mount --bind /mnt/root-tmp /tmp && mount -t tmpfs shm /dev/shm || exit
     user=$2; shift 3; mount -o remount,bind,ro / && cd /mnt &&
     exec setpriv --reuid="$user" --regid="$user" --clear-groups --no-new-privs env -i PATH=/mnt/bin:/usr/bin:/bin "$@""#;
 

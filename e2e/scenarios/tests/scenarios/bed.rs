@@ -249,12 +249,13 @@ impl Bed {
         self.cluster.start_api_server()?;
         self.cluster.delete_all(&self.sessions_path())?;
         let namespace = format!("/api/v1/namespaces/{}", self.namespace);
-        self.cluster.delete_all(&format!("{namespace}/pods"))?;
         match self.cluster.call("DELETE", &namespace, &Value::Null) {
             // A scenario may have deleted it already.
             Err(error) if !error.to_string().contains("gave 404") => return Err(error),
             _ => {}
         }
+        // Only now can no controller replace them.
+        self.cluster.delete_all(&format!("{namespace}/pods"))?;
         let node = self.node1();
         for unit in [Node::EXPORTER_UNIT, Node::UNKNOWN_HOLDER_UNIT] {
             node.remove_unit(unit)?;
