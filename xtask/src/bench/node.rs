@@ -122,7 +122,8 @@ fn memory(cluster: &Cluster, node: &Node) -> Result<Figure> {
         {"name": "LD_PRELOAD", "value": format!("/host/opt/bin/{library}")},
         {"name": "MALLOC_ARENA_MAX", "value": (8 * 192).to_string()},
     ]);
-    cluster.install_chart(&[&format!("--set-json=agent.extraEnv={variables}")])?;
+    let variables = format!("--set-json=agent.extraEnv={variables}");
+    cluster.install_chart(&[&variables, Cluster::BENCH_PROBES])?;
     let large = steady()?;
     ensure!(
         agents("maps")?.contains(library),

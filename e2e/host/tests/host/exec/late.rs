@@ -121,7 +121,8 @@ fn nothing_is_paused_for_a_filter_that_matches_nothing_or_for_a_killed_exec() ->
     let bench = Bench::new()?;
     let _engine = bench.start(Engine, &[])?;
     let held = bench.host.driver.held()?;
-    let line = format!("exec ncu {ONE_PASS} -k absent workload");
+    // With a second process, ncu can leave a kernel out of its list if the program ends right after it.
+    let line = format!("RUN_SECONDS=2 exec ncu {ONE_PASS} -k absent workload");
     let output = bench.expect(&line, 0, "0 launches matched")?;
     assert!(output.contains("fill"), "{output}");
 
