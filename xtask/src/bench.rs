@@ -122,6 +122,7 @@ pub fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     ];
     if on_nodes.iter().any(|(group, _)| wanted(group)) {
         cluster.up_released(&node::audit_flags(cluster))?;
+        cluster.install_chart(&[node::FREQUENT_PROBES])?;
         for (_, measure) in on_nodes.iter().filter(|(group, _)| wanted(group)) {
             figures.extend(measure(cluster).inspect_err(|_| eprint!("{}", cluster.diagnostics()))?);
         }

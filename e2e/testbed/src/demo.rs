@@ -41,9 +41,6 @@ const CHART: &str = "chart";
 const USUAL: &str = "usual";
 
 impl Cluster {
-    /// The benchmark's agents probe more often than the tests can afford.
-    pub const BENCH_PROBES: &str = "--set=agent.probeIntervalSeconds=2";
-
     /// Starts the cluster, or brings a running one up to date with the checkout.
     pub fn up(&self) -> Result<()> {
         Self::build()?;
@@ -68,8 +65,7 @@ impl Cluster {
 
     /// Starts it with release builds that are there already, and more flags for the API server.
     pub fn up_released(&self, api_server_flags: &str) -> Result<()> {
-        self.start(Profile::Release, api_server_flags)?;
-        self.install_chart(&[Self::BENCH_PROBES])
+        self.start(Profile::Release, api_server_flags)
     }
 
     /// Starts only etcd and an API server, on loopback, with gpuprof's CRDs.

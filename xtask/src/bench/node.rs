@@ -16,7 +16,8 @@ const IDLE: Duration = Duration::from_secs(120);
 const PROCESSES: usize = 5000;
 /// Beyond the three standard ones.
 const FILES_EACH: usize = 13;
-/// Thirty probes, at the test cluster's interval.
+pub const FREQUENT_PROBES: &str = "--set=agent.probeIntervalSeconds=2";
+/// Thirty of those probes.
 const STEADY: Duration = Duration::from_secs(60);
 
 pub(super) fn audit_flags(cluster: &Cluster) -> String {
@@ -123,7 +124,7 @@ fn memory(cluster: &Cluster, node: &Node) -> Result<Figure> {
         {"name": "MALLOC_ARENA_MAX", "value": (8 * 192).to_string()},
     ]);
     let variables = format!("--set-json=agent.extraEnv={variables}");
-    cluster.install_chart(&[&variables, Cluster::BENCH_PROBES])?;
+    cluster.install_chart(&[&variables, FREQUENT_PROBES])?;
     let large = steady()?;
     ensure!(
         agents("maps")?.contains(library),

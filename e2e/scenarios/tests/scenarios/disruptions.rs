@@ -18,8 +18,9 @@ fn open_ended<'a>(bed: &'a Bed, name: &str) -> Session<'a> {
 
 /// Needs no API server.
 fn end_program(bed: &Bed) {
+    // The first file ends the program, and its companion may then be gone before its turn.
     let script = "for p in $(pidof workload); do \
-                  if grep -qa RUN_UNTIL /proc/$p/environ; then touch /proc/$p/root/end; echo $p; fi; done";
+                  if grep -qa RUN_UNTIL /proc/$p/environ && touch /proc/$p/root/end; then echo $p; fi; done";
     assert_ne!(bed.node1().sh(script).unwrap(), "");
 }
 
